@@ -1,0 +1,63 @@
+"""The errors that specpool raises, on servers and in the SDK alike."""
+
+from typing import ClassVar
+
+from grpc import StatusCode
+
+
+class SpecpoolError(Exception):
+    """The base of every error below. The message names the cause."""
+
+    code: ClassVar[StatusCode] = StatusCode.INTERNAL
+    http_status: ClassVar[int] = 500
+
+
+class InvalidRequestError(SpecpoolError, ValueError):
+    """The request is wrong; sending it again will not help."""
+
+    code = StatusCode.INVALID_ARGUMENT
+    http_status = 400
+
+
+class ModelNotFoundError(SpecpoolError):
+    """The pool does not serve the model that the request names."""
+
+    code = StatusCode.NOT_FOUND
+    http_status = 404
+
+
+class OverloadedError(SpecpoolError):
+    """Too many requests are waiting; try again later."""
+
+    code = StatusCode.RESOURCE_EXHAUSTED
+    http_status = 429
+
+
+class UnavailableError(SpecpoolError):
+    """The gateway, Redis or every target is out of reach."""
+
+    code = StatusCode.UNAVAILABLE
+    http_status = 503
+
+
+class DeadlineExceededError(SpecpoolError, TimeoutError):
+    """The answer did not finish in time."""
+
+    code = StatusCode.DEADLINE_EXCEEDED
+    http_status = 504
+
+
+class RequestCancelledError(SpecpoolError):
+    """The caller cancelled the request."""
+
+    code = StatusCode.CANCELLED
+    http_status = 499
+
+
+class StartupError(SpecpoolError):
+    """A process cannot run with the models, flags or machine that it was given."""
+
+
+def error_for(code: StatusCode, message: str) -> SpecpoolError:
+    kinds = {kind.code: kind for kind in SpecpoolError.__subclasses__() if kind.code is not StatusCode.INTERNAL}
+    return kinds.get(code, SpecpoolError)(message)

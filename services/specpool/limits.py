@@ -1,0 +1,7 @@
+"""Bounds that clients and servers agree on."""
+
+MAX_MESSAGE_BYTES = 32 << 20
+MAX_SPECULATION = 16
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024

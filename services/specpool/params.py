@@ -1,0 +1,112 @@
+"""Sampling parameters: from Python values to the wire, and the checks on them."""
+
+import secrets
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Literal, TypedDict
+
+from specpool.errors import InvalidRequestError
+from specpool.limits import MAX_LOGPROBS, MAX_SPECULATION, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
+from specpool.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, SamplingParams
+
+FINISH_REASONS: dict[int, Literal["stop", "length"]] = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
+
+
+class SamplingOptions(TypedDict, total=False):
+    """Keyword arguments for generating. Leaving one out, or passing None, takes its default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    speculation: int | Literal["auto", "off"] | None
+
+
+_ANY = sys.float_info.max
+_RANGES: dict[str, tuple[float, float, str]] = {
+    "max_tokens": (1, _ANY, "at least 1"),
+    "temperature": (0, _ANY, "a finite number, 0 or more"),
+    "top_k": (-1, _ANY, "-1 or more"),
+    "top_p": (sys.float_info.min, 1, "above 0 and at most 1"),
+    "min_p": (0, 1, "from 0 to 1"),
+    "presence_penalty": (-2, 2, "from -2 to 2"),
+    "frequency_penalty": (-2, 2, "from -2 to 2"),
+    "repetition_penalty": (0.01, 100, "from 0.01 to 100"),
+    "logprobs": (0, MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
+    "speculation": (0, MAX_SPECULATION, f"auto, off, or from 0 to {MAX_SPECULATION}"),
+}
+
+
+def to_params(options: Mapping[str, object]) -> SamplingParams:
+    """Takes SamplingOptions. Refuses what the wire cannot carry; `resolve` checks the values."""
+    params = SamplingParams()
+    for name, value in options.items():
+        if name not in SamplingOptions.__annotations__:
+            raise InvalidRequestError(f"unknown sampling parameter {name!r}")
+        if name == "speculation" and value in ("auto", "off"):
+            value = None if value == "auto" else 0
+        elif name == "stop" and isinstance(value, str):
+            value = [value]
+        try:
+            params.MergeFrom(SamplingParams(**{name: value}))  # type: ignore[arg-type]
+        except (TypeError, ValueError, OverflowError, AttributeError) as error:
+            raise InvalidRequestError(f"{name} cannot be {value!r:.80}: {error}") from None
+    return params
+
+
+def check_token_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:
+    for token_id in token_ids:
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequestError(f"{name} has token id {token_id}; the model's ids are 0 to {vocab_size - 1}")
+
+
+def resolve(
+    params: SamplingParams, *, prompt_length: int, max_model_len: int, vocab_size: int, eos_ids: Collection[int]
+) -> SamplingParams:
+    """Checks a request against a model, and returns its parameters as workers take them (see RequestSpec)."""
+    _check(params, vocab_size)
+    room = max_model_len - prompt_length
+    if prompt_length == 0:
+        raise InvalidRequestError("the prompt is empty")
+    if room < 1:
+        raise InvalidRequestError(
+            f"the prompt is too long: {prompt_length} tokens leave no room in the model's context of {max_model_len}"
+        )
+    if params.max_tokens > room:
+        raise InvalidRequestError(
+            f"the prompt ({prompt_length} tokens) plus max_tokens ({params.max_tokens}) "
+            f"is more than the model's context of {max_model_len}"
+        )
+    resolved = SamplingParams(max_tokens=room, seed=secrets.randbits(53))  # 53 bits survive any JSON parser
+    resolved.MergeFrom(params)
+    resolved.ClearField("stop")
+    if not params.ignore_eos:
+        resolved.stop_token_ids.extend(eos_ids)
+    return resolved
+
+
+def _check(params: SamplingParams, vocab_size: int) -> None:
+    for field, value in params.ListFields():
+        if field.name in _RANGES:
+            low, high, wanted = _RANGES[field.name]
+            if not low <= value <= high:
+                raise InvalidRequestError(f"{field.name} must be {wanted}, not {value}")
+    check_token_ids("logit_bias", params.logit_bias, vocab_size)
+    check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+    for bias in params.logit_bias.values():
+        if not -100 <= bias <= 100:
+            raise InvalidRequestError(f"logit_bias values must be from -100 to 100, not {bias}")
+    if len(params.stop) > MAX_STOP_STRINGS:
+        raise InvalidRequestError(f"stop takes at most {MAX_STOP_STRINGS} strings, not {len(params.stop)}")
+    if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in params.stop):
+        raise InvalidRequestError(f"each stop string must have 1 to {MAX_STOP_CHARACTERS} characters")
