@@ -1,0 +1,1 @@
+"""Forward passes over paged KV, and sampling."""

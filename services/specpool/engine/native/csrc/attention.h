@@ -1,0 +1,152 @@
+// Causal attention over paged KV, for a tile of queries that share a sequence and a KV head.
+//
+// Sums run in order of absolute position and masked positions add exactly zero, so a query's result does not
+// depend on which other queries share its tile.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <utility>
+
+#include "scratch.h"
+#include "simd.h"
+
+namespace specpool {
+
+constexpr int kBlockTokens = 16;  // BLOCK_TOKENS in scheduling/blocks.py
+constexpr int kQueryRows = 6;
+constexpr int kAttentionVectors = kRegisters / 8;
+
+// One KV head of one layer. Keys are [block][head_dim][kBlockTokens], so that a vector spans positions; values are
+// [block][kBlockTokens][head_dim].
+template <class Stored>
+struct HeadCache {
+  Stored* keys;
+  Stored* values;
+  int head_dim;
+
+  size_t offset(const int32_t* blocks, int position) const {
+    return size_t(blocks[position / kBlockTokens]) * kBlockTokens * head_dim;
+  }
+  Stored* key(const int32_t* blocks, int position) const {
+    return keys + offset(blocks, position) + position % kBlockTokens;
+  }
+  Stored* value(const int32_t* blocks, int position) const {
+    return values + offset(blocks, position) + position % kBlockTokens * head_dim;
+  }
+};
+
+// Positions never fall from one row to the next.
+struct Queries {
+  const float* query[kQueryRows];  // already scaled
+  float* out[kQueryRows];
+  int position[kQueryRows];
+  const int32_t* blocks;
+  int window;  // 0: unbounded
+
+  int first_visible(int row) const { return window ? std::max(0, position[row] + 1 - window) : 0; }
+};
+
+// The positions that any row sees, and the same range widened to whole blocks, which the scores cover.
+struct Span {
+  int first, last, base, size;
+};
+
+template <int kRows, class Stored>
+void score(const HeadCache<Stored>& cache, const Queries& queries, const Span& span, float* scores) {
+  constexpr int kStep = kAttentionVectors * kLanes;
+  for (int at = 0; at < span.size; at += kStep) {
+    const Stored *keys[kAttentionVectors], *next[kAttentionVectors];
+    int column[kAttentionVectors];
+    UNROLL for (int v = 0; v < kAttentionVectors; ++v) {
+      column[v] = std::min(at + v * kLanes, span.size - kLanes);  // past the end, repeat the last vector
+      keys[v] = cache.key(queries.blocks, span.base + column[v]);
+      next[v] = cache.key(queries.blocks, span.base + std::min(column[v] + kStep, span.size - kLanes));
+    }
+    Vec sums[kRows][kAttentionVectors] = {};
+    for (int d = 0; d < cache.head_dim; ++d) {
+      Vec key[kAttentionVectors];
+      UNROLL for (int v = 0; v < kAttentionVectors; ++v) {
+        key[v] = load(keys[v] + d * kBlockTokens);
+        _mm_prefetch(reinterpret_cast<const char*>(next[v] + d * kBlockTokens), _MM_HINT_T1);
+      }
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vec q = splat(queries.query[r][d]);
+        UNROLL for (int v = 0; v < kAttentionVectors; ++v) sums[r][v] = fma(q, key[v], sums[r][v]);
+      }
+    }
+    UNROLL for (int r = 0; r < kRows; ++r)
+      UNROLL for (int v = 0; v < kAttentionVectors; ++v) store(scores + r * span.size + column[v], sums[r][v]);
+  }
+}
+
+// Turns one row of scores into unnormalized weights, and returns their sum.
+inline float weigh(float* scores, int size, int first, int last) {
+  constexpr float kMasked = -std::numeric_limits<float>::infinity();
+  std::fill(scores, scores + first, kMasked);
+  std::fill(scores + last + 1, scores + size, kMasked);
+  Vec most = splat(kMasked), total{};
+  for (int i = 0; i < size; i += kLanes) most = max(most, load(scores + i));
+  const float peak = max_lanes(most);
+  for (int i = 0; i < size; i += kLanes) {
+    const Vec weight = exp(load(scores + i) - peak);
+    store(scores + i, weight);
+    total += weight;
+  }
+  return sum_lanes(total);
+}
+
+template <int kRows, int kVectors, class Stored>
+void mix(const HeadCache<Stored>& cache, const Queries& queries, const Span& span, const float* weights,
+         const float* totals, int d) {
+  Vec sums[kRows][kVectors] = {};
+  for (int position = span.first; position <= span.last;) {
+    const int end = std::min(span.last + 1, (position / kBlockTokens + 1) * kBlockTokens);
+    const Stored* values = cache.value(queries.blocks, position) + d;
+    const Stored* next = cache.value(queries.blocks, std::min(position + 2 * kBlockTokens, span.last)) + d;
+    for (; position < end; ++position, values += cache.head_dim, next += cache.head_dim) {
+      Vec value[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) value[v] = load(values + v * kLanes);
+      UNROLL for (size_t byte = 0; byte < kVectors * kLanes * sizeof(Stored); byte += 64)
+        _mm_prefetch(reinterpret_cast<const char*>(next) + byte, _MM_HINT_T1);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vec weight = splat(weights[r * span.size + position - span.base]);
+        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(weight, value[v], sums[r][v]);
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < kRows; ++r)
+    UNROLL for (int v = 0; v < kVectors; ++v) store(queries.out[r] + d + v * kLanes, sums[r][v] / totals[r]);
+}
+
+template <int kRows, class Stored>
+void attend_rows(const HeadCache<Stored>& cache, const Queries& queries, Scratch& scratch) {
+  const int first = queries.first_visible(0), last = queries.position[kRows - 1];
+  const int base = first / kBlockTokens * kBlockTokens;
+  const Span span{first, last, base, (last / kBlockTokens + 1) * kBlockTokens - base};
+  float* scores = scratch.get(size_t(kRows) * span.size);
+  score<kRows>(cache, queries, span, scores);
+
+  float totals[kRows];
+  for (int r = 0; r < kRows; ++r)
+    totals[r] = weigh(scores + r * span.size, span.size, queries.first_visible(r) - base, queries.position[r] - base);
+
+  int d = 0;
+  for (; d + kAttentionVectors * kLanes <= cache.head_dim; d += kAttentionVectors * kLanes)
+    mix<kRows, kAttentionVectors>(cache, queries, span, scores, totals, d);
+  for (; d < cache.head_dim; d += kLanes) mix<kRows, 1>(cache, queries, span, scores, totals, d);
+}
+
+template <class Stored, int... kIndex>
+constexpr auto attention_kernels(std::integer_sequence<int, kIndex...>) {
+  return std::array{&attend_rows<kIndex + 1, Stored>...};
+}
+
+template <class Stored>
+void attend(const HeadCache<Stored>& cache, const Queries& queries, int rows, Scratch& scratch) {
+  static constexpr auto kKernels = attention_kernels<Stored>(std::make_integer_sequence<int, kQueryRows>());
+  kKernels[rows - 1](cache, queries, scratch);
+}
+
+}  // namespace specpool

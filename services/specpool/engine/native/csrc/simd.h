@@ -1,0 +1,110 @@
+// One vector type for AVX2 and AVX-512, and the number formats that load into it.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace specpool {
+
+// Matches FORMATS in abi.py.
+enum Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8 };
+
+struct Bfloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+
+#ifdef __AVX512F__
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+#else
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+
+template <class To, class From>
+INLINE To read_as(const From* from) {
+  To to;
+  std::memcpy(&to, from, sizeof to);
+  return to;
+}
+
+#ifdef __AVX512F__
+INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec load(const Float16* p) { return _mm512_cvtph_ps(read_as<__m256i>(p)); }
+INLINE Vec load(const int8_t* p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read_as<__m128i>(p))); }
+INLINE Vec load(const Bfloat16* p) { return (Vec)((Bits)_mm512_cvtepu16_epi32(read_as<__m256i>(p)) << 16); }
+#else
+INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec load(const Float16* p) { return _mm256_cvtph_ps(read_as<__m128i>(p)); }
+INLINE Vec load(const int8_t* p) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+}
+INLINE Vec load(const Bfloat16* p) { return (Vec)((Bits)_mm256_cvtepu16_epi32(read_as<__m128i>(p)) << 16); }
+#endif
+
+INLINE Vec load(const float* p) { return read_as<Vec>(p); }
+INLINE void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+INLINE float sum_lanes(Vec v) {
+  float total = 0;
+  UNROLL for (int i = 0; i < kLanes; ++i) total += v[i];
+  return total;
+}
+
+INLINE float max_lanes(Vec v) {
+  float most = v[0];
+  UNROLL for (int i = 1; i < kLanes; ++i) most = v[i] > most ? v[i] : most;
+  return most;
+}
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, where seven Taylor terms reach float precision.
+// Exactly 0 below -87, which attention relies on for masked positions. NaN stays NaN.
+INLINE Vec exp(Vec x) {
+  const Vec clamped = min(splat(88.f), max(splat(-87.f), x));
+  const Vec rounder = splat(12582912.f);  // 1.5 * 2^23: adding it leaves an integer in the low bits
+  const Vec shifted = fma(clamped, splat(1.44269504f), rounder);
+  const Vec n = shifted - rounder;
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
+  constexpr float kTerms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+  Vec series = splat(1.f / 5040);
+  UNROLL for (int i = 0; i < 7; ++i) series = fma(series, r, splat(kTerms[i]));
+  const Vec power = (Vec)(((Bits)shifted + 127) << 23);
+  return x < splat(-87.f) ? Vec{} : series * power;
+}
+
+INLINE float widen(float x) { return x; }
+INLINE float widen(int8_t x) { return x; }
+INLINE float widen(Float16 x) { return _cvtsh_ss(x.bits); }
+INLINE float widen(Bfloat16 x) {
+  const uint32_t bits = uint32_t{x.bits} << 16;
+  return read_as<float>(&bits);
+}
+
+// Each rounds to nearest, ties to even.
+INLINE void narrow(float* to, float x) { *to = x; }
+INLINE void narrow(Float16* to, float x) { to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE void narrow(Bfloat16* to, float x) {
+  const uint32_t bits = read_as<uint32_t>(&x);
+  to->bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// What RMSNorm multiplies by. `size` is a multiple of kLanes.
+inline float inverse_rms(const float* x, int size, float epsilon) {
+  Vec squares{};
+  for (int i = 0; i < size; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
+  return 1.f / __builtin_sqrtf(sum_lanes(squares) / size + epsilon);
+}
+
+}  // namespace specpool

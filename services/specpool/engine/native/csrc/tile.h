@@ -1,0 +1,127 @@
+// The innermost loop of a matrix product: a few rows of activations against a few panels of weights.
+//
+// Every output is one chain of fused multiply-adds in order of depth, whatever the tile's shape and however the
+// depth is sliced. That is what makes a token's logits independent of the batch around it.
+#pragma once
+
+#include <array>
+#include <type_traits>
+#include <utility>
+
+#include "simd.h"
+
+namespace specpool {
+
+// Weights are stored in panels of kPanel outputs: [depth][kPanel], or [depth / 2][kPanel][2] for bfloat16, whose
+// pairs widen with one shift and one mask. packing.py writes this layout.
+constexpr int kPanel = 2 * kLanes;
+// A tile's activations are stored as [depth / kChunk][rows][kChunk], so that one pointer reaches all of its rows.
+constexpr int kChunk = 16;
+constexpr int kTileRows = kRegisters * 3 / 8;
+
+#ifdef SPECPOOL_BF16_DOT
+template <class Weight>
+constexpr bool kDot = std::is_same_v<Weight, Bfloat16>;
+#ifdef __AVX512BF16__
+INLINE Vec dot(Bits a, Bits b, Vec sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#else
+// The instruction's definition, so that CPUs without it can test the code around it.
+INLINE Vec dot(Bits a, Bits b, Vec sum) {
+  return fma((Vec)(a << 16), (Vec)(b << 16), fma((Vec)(a & 0xffff0000), (Vec)(b & 0xffff0000), sum));
+}
+#endif
+#else
+template <class Weight>
+constexpr bool kDot = false;
+Vec dot(Bits a, Bits b, Vec sum);
+#endif
+
+template <class Weight>
+using Activation = std::conditional_t<kDot<Weight>, Bfloat16, float>;
+
+template <class Weight>
+struct Tile {
+  const Activation<Weight>* activations;
+  const Weight* weights;
+  size_t panel_size;  // weights from one panel to the next
+  int depth;
+  float* sums;  // [panel][row][kPanel]
+  bool resume;  // add to `sums` rather than start from zero
+  // Memory is fetched while the tile computes: from `ahead`, moving on by `ahead_step` bytes per pair of depths.
+  const char* ahead;
+  size_t ahead_step;
+};
+
+// One vector of weights, for the even or the odd depth of a pair.
+template <class Weight>
+INLINE Vec load_weights(const Weight* pair, int odd, int half) {
+  if constexpr (std::is_same_v<Weight, Bfloat16>) {
+    const Bits both = read_as<Bits>(pair + half * kPanel);
+    return (Vec)(odd ? both & 0xffff0000 : both << 16);
+  } else {
+    return load(pair + odd * kPanel + half * kLanes);
+  }
+}
+
+template <class Weight, int kRows, int kVectors>
+INLINE void accumulate_pair(Vec (&sums)[kRows][kVectors], const Activation<Weight>* x, const Weight* pair,
+                            size_t panel_size) {
+  if constexpr (kDot<Weight>) {
+    Bits w[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) w[v] = read_as<Bits>(pair + v / 2 * panel_size + v % 2 * kPanel);
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      const Bits both = Bits{} + read_as<uint32_t>(x + r * kChunk);
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = dot(both, w[v], sums[r][v]);
+    }
+  } else {
+    UNROLL for (int odd = 0; odd < 2; ++odd) {
+      Vec w[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load_weights(pair + v / 2 * panel_size, odd, v % 2);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vec one = splat(x[r * kChunk + odd]);
+        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(one, w[v], sums[r][v]);
+      }
+    }
+  }
+}
+
+template <class Weight, int kRows, int kPanels>
+void multiply_tile(const Tile<Weight>& tile) {
+  constexpr int kVectors = 2 * kPanels;
+  constexpr int kPairBytes = 2 * kPanel * sizeof(Weight);
+  const auto sum_at = [&](int r, int v) { return tile.sums + (v / 2 * kRows + r) * kPanel + v % 2 * kLanes; };
+
+  Vec sums[kRows][kVectors];
+  UNROLL for (int r = 0; r < kRows; ++r)
+    UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = tile.resume ? load(sum_at(r, v)) : Vec{};
+
+  const Activation<Weight>* x = tile.activations;
+  const Weight* pair = tile.weights;
+  const char* ahead = tile.ahead;
+  for (int chunk = 0; chunk < tile.depth / kChunk; ++chunk, x += kRows * kChunk) {
+    _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 2, pair += 2 * kPanel, ahead += tile.ahead_step) {
+      UNROLL for (int p = 0; p < kPanels; ++p)
+        UNROLL for (int byte = 0; byte < kPairBytes; byte += 64)
+          _mm_prefetch(ahead + p * tile.panel_size * sizeof(Weight) + byte, _MM_HINT_T1);
+      accumulate_pair<Weight>(sums, x + k, pair, tile.panel_size);
+    }
+  }
+
+  UNROLL for (int r = 0; r < kRows; ++r)
+    UNROLL for (int v = 0; v < kVectors; ++v) store(sum_at(r, v), sums[r][v]);
+}
+
+template <class Weight, int kPanels, int... kIndex>
+constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
+  return std::array{&multiply_tile<Weight, kIndex + 1, kPanels>...};
+}
+
+// Needs rows * kPanels <= kTileRows, so that the sums stay in registers.
+template <int kPanels, class Weight>
+void multiply_tile(int rows, const Tile<Weight>& tile) {
+  static constexpr auto kKernels =
+      tile_kernels<Weight, kPanels>(std::make_integer_sequence<int, kTileRows / kPanels>());
+  kKernels[rows - 1](tile);
+}
+
+}  // namespace specpool

@@ -1,0 +1,103 @@
+"""Any decoder that transformers' attention interface supports, run packed over paged KV."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from specpool.engine.model import Logits, Segment
+from specpool.engine.plain import attention
+from specpool.engine.quantize import quantize
+from specpool.models.checkpoint import Checkpoint
+
+
+class PlainModel:
+    kernels = "torch"
+
+    def __init__(self, checkpoint: Checkpoint, *, dtype: str, quantization: str) -> None:
+        self.dtype, self.quantization, self.vocab_size = dtype, quantization, checkpoint.vocab_size
+        self._checkpoint = checkpoint
+        self._module = _load(checkpoint, getattr(torch, dtype))
+        if quantization == "int8":
+            _quantize_linears(self._module)
+        self.allocate_kv(2)
+        self._switch_to_paged_attention()
+        self.block_bytes = self._cache.block_bytes
+
+    def allocate_kv(self, blocks: int) -> None:
+        self._cache = attention.PagedCache(blocks)
+
+    def forward(self, segments: Sequence[Segment]) -> Logits:
+        tokens: list[int] = []
+        positions: list[int] = []
+        rows: list[int] = []
+        for segment in segments:
+            tokens += segment.tokens
+            positions += range(segment.start, segment.start + len(segment.tokens))
+            rows += range(len(tokens) - segment.logit_rows, len(tokens))
+        with torch.inference_mode():
+            logits: torch.Tensor = self._module(
+                input_ids=torch.tensor([tokens]),
+                position_ids=torch.tensor([positions]),
+                use_cache=False,
+                logits_to_keep=torch.tensor(rows, dtype=torch.long),
+                paged_batch=attention.PagedBatch.of(self._cache, segments, self._checkpoint.layer_window),
+            ).logits
+        return logits[0].float().numpy()
+
+    def _switch_to_paged_attention(self) -> None:
+        """Refuses a model that keeps state outside attention, or needs a mask, by trying it against its own logits."""
+        tokens = [(7 * i + 3) % self.vocab_size for i in range(6)]
+        try:
+            with torch.inference_mode():
+                expected = self._module(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].float()
+            self._module.set_attn_implementation(attention.NAME)
+            first = self.forward([Segment(tokens[:4], 0, [1], 4)])
+            second = self.forward([Segment(tokens[::-1], 0, [0], 0), Segment(tokens[4:], 4, [1], 2)])
+            actual = torch.cat([torch.from_numpy(first), torch.from_numpy(second)])
+            error = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+        except Exception as failure:  # whatever the model's own code raises
+            raise self._checkpoint.refuse(f"it does not run with paged attention ({failure})") from failure
+        if not self._cache.layers or error.max() > (1e-3 if self.dtype == "float32" else 0.15):
+            raise self._checkpoint.refuse("its logits change under paged attention")
+
+
+class _Int8Linear(torch.nn.Module):
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self._values, self._scale = quantize(weight)
+        self._bias = bias
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        product = (torch.nn.functional.linear(x.float(), self._values.float()) * self._scale).to(x.dtype)
+        return product if self._bias is None else product + self._bias
+
+
+def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)]
+    if not kind.is_backend_compatible() or kind._is_stateful:
+        raise checkpoint.refuse("transformers' attention interface does not cover it")
+    try:
+        module, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder,
+            dtype=dtype,
+            attn_implementation="eager",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (OSError, RuntimeError, ValueError) as error:
+        raise checkpoint.refuse(f"its weights do not load ({error})") from error
+    if report["missing_keys"]:
+        raise checkpoint.refuse(f"{min(report['missing_keys'])} is missing from its weights")
+    return module.eval().requires_grad_(False)
+
+
+def _quantize_linears(module: Any) -> None:
+    for parent in list(module.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) in (torch.nn.Linear, Conv1D):
+                weight = child.weight if type(child) is torch.nn.Linear else child.weight.T
+                setattr(parent, name, _Int8Linear(weight, child.bias))

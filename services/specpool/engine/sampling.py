@@ -1,0 +1,91 @@
+"""Choosing a token from one row of logits. Drafts and targets use the same rule and the same noise."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specpool.engine.model import Logits
+from specpool.engine.noise import gumbel
+from specpool.v1.common_pb2 import Logprob, SamplingParams, TokenLogprobs
+
+Scores = NDArray[np.float64]
+
+
+class BadLogitsError(ArithmeticError):
+    def __init__(self) -> None:
+        super().__init__("the model gave logits that are not finite; with float16, try another --dtype")
+
+
+class Sampler:
+    """Holds no state between tokens, so rejected drafts and changes of worker leave no trace."""
+
+    def __init__(self, params: SamplingParams, prompt_length: int, vocab_size: int) -> None:
+        self._params = params
+        self._prompt_length = prompt_length
+        self._temperature = params.temperature if params.HasField("temperature") else 1.0
+        self._top_p = params.top_p if params.HasField("top_p") else 1.0
+        self._repetition = params.repetition_penalty or 1.0
+        # A draft's embeddings may be shorter than the target's.
+        bias = {token: value for token, value in params.logit_bias.items() if token < vocab_size}
+        self._bias_ids, self._bias_values = np.array(list(bias), np.int64), np.array(list(bias.values()))
+        self._penalizes = bool(self._repetition != 1 or params.presence_penalty or params.frequency_penalty)
+
+    def sample(self, logits: Logits, tokens: Sequence[int]) -> int:
+        """The token that follows `tokens`, which are the whole sequence so far."""
+        scores = self._adjust(logits, tokens) if self._penalizes or len(self._bias_ids) else logits
+        best = int(scores.argmax())  # a NaN wins, so one look finds it
+        if not math.isfinite(scores[best]):
+            raise BadLogitsError
+        if self._temperature == 0:
+            return best
+        with np.errstate(over="ignore"):
+            scaled = np.subtract(scores, scores[best], dtype=np.float64) / self._temperature
+        floor = self._floor(scaled)
+        ids = np.flatnonzero(scaled >= floor)
+        noisy = gumbel(self._params.seed, len(tokens), ids)
+        noisy += scaled if len(ids) == len(scaled) else scaled[ids]
+        return int(ids[noisy.argmax()])
+
+    def _adjust(self, logits: Logits, tokens: Sequence[int]) -> Scores:
+        scores = logits.astype(np.float64)
+        scores[self._bias_ids] += self._bias_values
+        if self._penalizes:
+            history = np.array(tokens, np.int64)
+            seen = history[history < len(scores)]
+            scores[seen] = np.where(scores[seen] > 0, scores[seen] / self._repetition, scores[seen] * self._repetition)
+            output = history[self._prompt_length :]
+            ids, counts = np.unique(output[output < len(scores)], return_counts=True)
+            scores[ids] -= self._params.frequency_penalty * counts + self._params.presence_penalty
+        return scores
+
+    def _floor(self, scaled: Scores) -> float:
+        """The lowest score that top-k, top-p and min-p keep, in that order. The best score is 0; ties all stay."""
+        floor, kept = -math.inf, scaled
+        if 0 < self._params.top_k < len(scaled):
+            floor = float(np.partition(scaled, -self._params.top_k)[-self._params.top_k])
+            kept = scaled[scaled >= floor]
+        if self._top_p < 1:
+            total = np.exp(kept).sum()
+            # Scores below this cannot hold 1 - top_p between them, so they need no sorting.
+            negligible = math.log((1 - self._top_p) / len(kept))
+            ranked = np.sort(kept[kept >= negligible])[::-1]
+            last = np.searchsorted(np.exp(ranked).cumsum(), self._top_p * total)
+            floor = float(ranked[min(last, len(ranked) - 1)])
+        return max(floor, math.log(self._params.min_p)) if self._params.min_p else floor
+
+
+def log_normalizer(logits: Logits) -> float:
+    """Subtracting this from a logit gives its log probability."""
+    peak = logits.max()
+    return float(peak) + math.log(np.exp(logits - peak).sum())
+
+
+def token_logprobs(logits: Logits, token: int, top: int) -> TokenLogprobs:
+    normalizer = log_normalizer(logits)
+    top = min(top, len(logits))
+    candidates = np.flatnonzero(logits >= np.partition(logits, -top)[-top]) if top else np.empty(0, np.int64)
+    likeliest = candidates[np.argsort(-logits[candidates], kind="stable")][:top].tolist()
+    chosen, *rest = (Logprob(token_id=i, logprob=float(logits[i]) - normalizer) for i in [token, *likeliest])
+    return TokenLogprobs(chosen=chosen, top=rest)

@@ -1,0 +1,16 @@
+"""Where specpool keeps what it builds or fetches once."""
+
+import os
+from pathlib import Path
+
+from specpool.errors import StartupError
+
+
+def cache_folder(name: str) -> Path:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("SPECPOOL_CACHE_DIR") or user_cache / "specpool").absolute() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StartupError(f"cannot create {folder} ({error.strerror}); set SPECPOOL_CACHE_DIR") from error
+    return folder

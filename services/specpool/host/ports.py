@@ -1,0 +1,23 @@
+"""Addresses to listen on."""
+
+import socket
+
+from specpool.errors import StartupError
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def reachable_host(host: str) -> str:
+    """A name by which this machine reaches a server that listens on `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """Also serves to find a busy port before minutes go into loading models."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = (error.strerror or str(error)).split(" (while")[0]
+        raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}; change {flag} or --host") from error

@@ -1,0 +1,1 @@
+"""Model files, configs and tokenizers, without torch."""

@@ -1,0 +1,154 @@
+"""A model's files and what its config says."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from specpool.errors import StartupError
+
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    config: Any  # a transformers config
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.text_config.vocab_size)
+
+    @property
+    def max_length(self) -> int:
+        """Positions that the model can take with one set of rope frequencies, which cached KV depends on."""
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        length = int(getattr(self.text_config, "max_position_embeddings", None) or 2048)
+        original = int(rope.get("original_max_position_embeddings") or length)
+        if rope.get("rope_type") == "longrope":
+            return original
+        if rope.get("rope_type") == "yarn":
+            return max(length, int(original * (rope.get("factor") or 1)))
+        return length
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        path = self.folder / "generation_config.json"
+        ids = _read_json(path).get("eos_token_id") if path.exists() else None
+        if ids is None:
+            ids = getattr(self.text_config, "eos_token_id", None)
+        return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+    def check_length(self, length: int | None) -> None:
+        if length is not None and length > self.max_length:
+            raise StartupError(f"--max-model-len is {length}, but {self.name} takes at most {self.max_length} tokens")
+
+    def layer_window(self, layer: int) -> int:
+        """How many positions a layer attends to, or 0 for all of them."""
+        kinds = getattr(self.text_config, "layer_types", None)
+        # Llama ignores a sliding_window that some of its configs carry.
+        slides = kinds[layer] == "sliding_attention" if kinds else self.text_config.model_type != "llama"
+        return int(getattr(self.text_config, "sliding_window", None) or 0) if slides else 0
+
+    def resolve_dtype(self, dtype: str) -> str:
+        if dtype != "auto":
+            return dtype
+        stored = str(self.config.dtype).removeprefix("torch.")
+        return stored if stored in DTYPE_BYTES else "float32"
+
+    def weight_files(self) -> list[Path]:
+        return [self.folder / name for name in _weight_names(self.folder)]
+
+    def weight_bytes(self, dtype: str, quantization: str) -> int:
+        parameters = 0
+        for path in self.weight_files():
+            try:
+                with safe_open(path, framework="numpy") as file:
+                    parameters += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"cannot read {path}: {error}") from error
+        return parameters * (1 if quantization == "int8" else DTYPE_BYTES[self.resolve_dtype(dtype)])
+
+    def refuse(self, reason: str) -> StartupError:
+        architecture = (self.config.architectures or [self.config.model_type])[0]
+        return StartupError(f"{self.name} ({architecture}) is not supported: {reason}")
+
+
+def open_checkpoint(source: str, name: str | None = None) -> Checkpoint:
+    """Opens a folder, or a hub model with everything but its weights."""
+    folder = _locate(source, ["*.json", "*.txt", "*.model", "*.jinja"])
+    if not (folder / "config.json").exists():
+        raise StartupError(f"{source} has no config.json, so it is not a transformers model")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # config classes raise whatever their validators do
+        raise StartupError(f"{source} is not supported: {str(error).splitlines()[0]}") from error
+    checkpoint = Checkpoint(name or source, folder, config)
+    _check_architecture(checkpoint)
+    return checkpoint
+
+
+def fetch_weights(source: str, checkpoint: Checkpoint) -> None:
+    if not all(path.exists() for path in checkpoint.weight_files()):
+        revision = None if Path(source).expanduser().is_dir() else checkpoint.folder.name
+        _locate(source, _weight_names(checkpoint.folder), revision)
+    for path in checkpoint.weight_files():
+        if not path.exists():
+            raise checkpoint.refuse(f"{path.name} is missing, and only safetensors weights are read")
+
+
+def _check_architecture(checkpoint: Checkpoint) -> None:
+    config = checkpoint.config
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    names = config.architectures or [causal]
+    generates = causal in names or any(str(name).endswith(("CausalLM", "ConditionalGeneration")) for name in names)
+    if causal is None or not generates or getattr(config, "is_encoder_decoder", False):
+        raise checkpoint.refuse("it is not a decoder-only language model")
+    if getattr(config, "quantization_config", None):
+        raise checkpoint.refuse("its weights are already quantized; use the original with --quantization int8")
+    kinds = set(getattr(checkpoint.text_config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds:
+        raise checkpoint.refuse(f"it has layers of kind {', '.join(sorted(kinds))}")
+
+
+def _locate(source: str, patterns: list[str], revision: str | None = None) -> Path:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if source.startswith((".", "/", "~")) or path.exists():
+        raise StartupError(f"unknown model: {source} is not a folder")
+    try:
+        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except GatedRepoError as error:
+        raise StartupError(f"{source} is gated: accept its terms on Hugging Face and set HF_TOKEN") from error
+    except Exception as error:  # the hub's own errors, and its HTTP client's
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise StartupError(
+            f"unknown model: {source} is no folder, and Hugging Face did not give it ({cause})"
+        ) from error
+
+
+def _weight_names(folder: Path) -> list[str]:
+    if (folder / _INDEX).exists():
+        return sorted(set(_read_json(folder / _INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
+    return [_WEIGHTS]
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error

@@ -1,0 +1,66 @@
+"""Text to token ids and back."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+
+from specpool.errors import InvalidRequestError, StartupError
+from specpool.models.checkpoint import Checkpoint
+
+# Byte-level BPE spells printable bytes as themselves, and the others as the characters from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.name = checkpoint.name
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            self._backend = self._tokenizer.backend_tokenizer
+        except Exception as error:  # the Rust library raises bare Exception
+            raise StartupError(f"cannot load the tokenizer of {self.name}: {str(error).splitlines()[0]}") from error
+        # Added tokens are left out: relatives such as Qwen2.5 and Qwen3 differ in a few, and still draft well.
+        vocabulary = self._backend.get_vocab(with_added_tokens=False)
+        if vocabulary.keys() <= self._tokenizer.get_added_vocab().keys():
+            raise StartupError(f"{self.name} has no tokenizer files")
+        self.id = hashlib.sha256(json.dumps(vocabulary, sort_keys=True).encode()).hexdigest()[:16]
+        self.longest_token = max(map(len, self._backend.get_vocab()))
+        self._added = {index: token.content for index, token in self._backend.get_added_tokens_decoder().items()}
+        self._byte_level = "ByteLevel" in str(self._backend.decoder)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer(text, verbose=False).input_ids)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        if self._tokenizer.chat_template is None:
+            raise InvalidRequestError(f"{self.name} has no chat template; send a plain prompt instead")
+        try:
+            text = self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
+        except TemplateError as error:
+            raise InvalidRequestError(f"the chat template of {self.name} refuses these messages: {error}") from error
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens, and ids that only pad the embeddings, give no text."""
+        return str(self._backend.decode(token_ids, skip_special_tokens=True))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if token_id in self._added:
+            return str(self._added[token_id]).encode()
+        piece: str = self._backend.id_to_token(token_id) or ""
+        if self._byte_level and all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\u2581", " ").encode()
+
+
+def tokenizer_mismatch(model: str, other_model: str) -> StartupError:
+    return StartupError(f"{model} and {other_model} have different tokenizers, so they cannot serve in one pool")

@@ -1,0 +1,1 @@
+"""Policy on plain integers: no I/O, no clock, no tensors."""

@@ -1,0 +1,38 @@
+"""A request as the scheduler sees it: computed tokens chasing known tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]  # committed
+    arrived_ms: int  # older sequences go first, and are preempted last
+    computed: int = 0  # how many of `tokens` have KV
+    guesses: list[int] = field(default_factory=list)  # uncommitted tokens with KV, which follow `tokens`
+    blocks: list[int] = field(default_factory=list)
+    names: list[bytes] = field(default_factory=list)  # of the leading blocks that will never be written again
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def commit(self, tokens: Iterable[int]) -> None:
+        """Appends tokens, keeping the KV of the guesses that turned out right.
+
+        The last token always stays pending, because the next pass needs its logits.
+        """
+        start = len(self.tokens)
+        self.tokens.extend(tokens)
+        self.computed += shared_length(self.guesses, self.tokens[start:])
+        self.computed = min(self.computed, len(self.tokens) - 1)
+        self.guesses = []
+
+
+def shared_length(left: Iterable[int], right: Iterable[int]) -> int:
+    count = 0
+    for a, b in zip(left, right, strict=False):
+        if a != b:
+            break
+        count += 1
+    return count
