@@ -1,0 +1,1 @@
+"""The request pool and the worker registry, in Redis."""

@@ -1,0 +1,2 @@
+if me then remove_member(me) end
+return 1

@@ -1,0 +1,17 @@
+-- Adds a request, replacing any earlier incarnation. Returns 0 if the gateway is not a member.
+if not me then return 0 end
+local old = load(args.id)
+if old and old.incarnation >= args.incarnation then return 1 end
+if old then delete(old) end
+
+local request = {
+  id = args.id, gateway = me.id, arrived = now - args.age_ms,
+  incarnation = args.incarnation, length = args.length, hash = args.hash,
+  speculation = args.speculation, k = 0, target = {}, draft = {},
+}
+redis.call('SET', key('spec', args.id), args.spec)
+redis.call('SET', key('tokens', args.id), args.tokens)
+redis.call('SADD', key('held', me.id), args.id)
+offer(request, 'target', request.arrived)
+save(request)
+return 1

@@ -1,0 +1,2 @@
+if me then ring(me.id) end
+return 1

@@ -1,0 +1,1 @@
+"""The loop and the gRPC server that drafts and targets share."""

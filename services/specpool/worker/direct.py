@@ -1,0 +1,63 @@
+"""Propose and Verify calls, which join the worker's batches without passing through the pool."""
+
+import contextlib
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future, InvalidStateError
+from typing import Generic
+
+from specpool.errors import OverloadedError
+from specpool.scheduling.batching import Scheduler
+from specpool.scheduling.sequence import Sequence
+from specpool.worker.job import Job, Outcome
+
+_MOST_WAITING = 1024
+
+
+class DirectJobs(Generic[Outcome]):
+    """Any thread may call `submit`; the rest belongs to the worker's loop."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._waiting: deque[tuple[Job, Future[Outcome]]] = deque()
+        self._running: dict[Job, Future[Outcome]] = {}
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def running(self) -> list[Job]:
+        return list(self._running)
+
+    def submit(self, job: Job) -> Future[Outcome]:
+        """Cancelling the future frees the job before the next batch."""
+        if len(self._waiting) >= _MOST_WAITING:
+            raise OverloadedError(f"{_MOST_WAITING} calls are already waiting for this worker")
+        future: Future[Outcome] = Future()
+        self._waiting.append((job, future))
+        return future
+
+    def admit(self) -> None:
+        for job in [job for job, future in self._running.items() if future.cancelled()]:
+            self._finish(job)
+        while self._waiting:
+            job, future = self._waiting[0]
+            if not future.cancelled():
+                if not self._scheduler.room().fits(len(job.sequence.tokens)):
+                    return
+                self._scheduler.admit(job.sequence)
+                self._running[job] = future
+            self._waiting.popleft()
+
+    def settle(self, outcomes: Mapping[Job, Outcome], preempted: list[Sequence]) -> None:
+        for job in self.running:
+            if job in outcomes:
+                with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
+                    self._finish(job).set_result(outcomes[job])
+            elif job.sequence in preempted:
+                self._waiting.appendleft((job, self._running.pop(job)))
+
+    def _finish(self, job: Job) -> Future[Outcome]:
+        self._scheduler.remove(job.sequence)
+        return self._running.pop(job)

@@ -1,0 +1,92 @@
+"""A worker process: one event loop for gRPC, with the model on another thread."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic
+
+import grpc
+
+from specpool.errors import InvalidRequestError
+from specpool.host.ports import join_address
+from specpool.params import check_token_ids, resolve
+from specpool.pool.scripts import BLOCK_S, PoolAddress
+from specpool.pool.worker_side import Membership, WorkerPool
+from specpool.rpc import Context, RpcServer
+from specpool.v1 import worker_pb2, worker_pb2_grpc
+from specpool.v1.common_pb2 import WorkerStatus
+from specpool.v1.pool_pb2 import RequestSpec
+from specpool.worker.job import Job, Outcome, Stage
+from specpool.worker.loop import WorkerLoop
+from specpool.worker.setup import Engine
+
+
+@dataclass(frozen=True)
+class Placement:
+    pool: PoolAddress
+    host: str
+    port: int
+    device: str | None  # workers that name the same device take turns on it
+
+
+class WorkerServer(worker_pb2_grpc.WorkerServicer, Generic[Outcome]):
+    def __init__(
+        self, engine: Engine, stage: Stage[Outcome], placement: Placement, pool_k: int = 0, patience_s: float = BLOCK_S
+    ) -> None:
+        status = engine.status
+        self._eos_ids = engine.checkpoint.eos_ids
+        self._rpc = RpcServer(placement.host, placement.port, ["Worker", status.role.title()])
+        host = socket.gethostname() if placement.host in ("0.0.0.0", "::") else placement.host
+        status.address = join_address(host, self._rpc.port)
+        member = Membership(status.id, status.role, placement.device or status.id, status.max_model_len, pool_k)
+        self._loop = WorkerLoop(stage, engine.scheduler, WorkerPool(placement.pool, member), status, patience_s)
+
+    async def GetWorkerStatus(self, request: worker_pb2.GetWorkerStatusRequest, context: Context) -> WorkerStatus:
+        return self._loop.status
+
+    def job_for(self, context: worker_pb2.Context, id_limit: int) -> Job:
+        """Checks a direct call's context, whose token ids must be below `id_limit`."""
+        status, tokens = self._loop.status, list(context.token_ids)
+        prompt_length = context.prompt_length or len(tokens)
+        if context.sampling.stop:
+            raise InvalidRequestError("workers see no text, so they cannot apply stop strings")
+        if not 0 <= prompt_length <= len(tokens):
+            raise InvalidRequestError(f"prompt_length is {prompt_length}, but there are {len(tokens)} token ids")
+        check_token_ids("the context", tokens, id_limit)
+        sampling = resolve(
+            context.sampling,
+            prompt_length=prompt_length,
+            max_model_len=status.max_model_len,
+            vocab_size=id_limit,
+            eos_ids=self._eos_ids,
+        )
+        spec = RequestSpec(prompt_length=prompt_length, sampling=sampling)
+        job = Job.of(spec, tokens, int(time.time() * 1000), status.vocab_size)
+        if job.tokens_left < 1:
+            raise InvalidRequestError(
+                f"the context's {len(tokens)} tokens already reach max_tokens or the model's limit"
+            )
+        return job
+
+    async def answer(self, job: Job) -> Outcome:
+        future = asyncio.wrap_future(self._loop.direct.submit(job))
+        try:
+            await asyncio.to_thread(self._loop.wake)
+            return await future
+        finally:
+            future.cancel()
+
+    async def serve(self, add_service: Callable[[grpc.aio.Server], None]) -> None:
+        """Runs until SIGTERM or SIGINT, or raises what stopped the loop."""
+        worker_pb2_grpc.add_WorkerServicer_to_server(self, self._rpc.server)
+        add_service(self._rpc.server)
+        await self._rpc.start()
+        threads = [asyncio.ensure_future(asyncio.to_thread(work)) for work in (self._loop.run, self._loop.keep_lease)]
+        try:
+            await self._rpc.serve_until_signal(lambda: self._loop.joined, threads)
+        finally:
+            self._loop.stop()
+            await self._rpc.stop()
+            await asyncio.gather(*threads)
