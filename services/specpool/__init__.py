@@ -1,0 +1,40 @@
+"""specpool: many-for-many speculative decoding. This namespace is the SDK."""
+
+from specpool.client.aio import AsyncClient, AsyncStream
+from specpool.client.results import Chunk, Completion, Logprob, Speculation, TokenLogprobs, Usage
+from specpool.client.sync import Client, Stream
+from specpool.errors import (
+    DeadlineExceededError,
+    InvalidRequestError,
+    ModelNotFoundError,
+    OverloadedError,
+    RequestCancelledError,
+    SpecpoolError,
+    UnavailableError,
+)
+from specpool.params import SamplingOptions
+from specpool.v1.common_pb2 import WorkerStatus
+from specpool.v1.gateway_pb2 import PoolStatus
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Chunk",
+    "Client",
+    "Completion",
+    "DeadlineExceededError",
+    "InvalidRequestError",
+    "Logprob",
+    "ModelNotFoundError",
+    "OverloadedError",
+    "PoolStatus",
+    "RequestCancelledError",
+    "SamplingOptions",
+    "SpecpoolError",
+    "Speculation",
+    "Stream",
+    "TokenLogprobs",
+    "UnavailableError",
+    "Usage",
+    "WorkerStatus",
+]

@@ -1,0 +1,3 @@
+from specpool.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The specpool command, and the local launcher."""

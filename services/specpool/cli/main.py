@@ -1,0 +1,49 @@
+"""The entry point: picks a command, and turns its errors into one line."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from specpool.cli.parser import build_parser
+from specpool.errors import SpecpoolError
+
+# For each command: its module, which is imported only when it runs, and the extra that installs its dependencies.
+_COMMANDS = {
+    "serve": ("serve", "server"),
+    "gateway": ("gateway", "gateway"),
+    "draft": ("workers", "server"),
+    "target": ("workers", "server"),
+    "generate": ("clients", None),
+    "chat": ("clients", None),
+    "status": ("clients", None),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    module, extra = _COMMANDS[args.command]
+    logging.basicConfig(format=f"%(asctime)s {args.command}: %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("specpool").setLevel(logging.INFO)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if args.command in ("serve", "gateway"):
+        # transformers would import torch if it could, at a cost of seconds and hundreds of megabytes.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    try:
+        getattr(importlib.import_module(f"specpool.cli.{module}"), args.command)(args)
+    except ModuleNotFoundError as error:
+        return _fail(args.command, f"{error.name} is missing; install specpool with its [{extra}] extra")
+    except SpecpoolError as error:
+        return _fail(args.command, str(error))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        return 141
+    return 0
+
+
+def _fail(command: str, message: str) -> int:
+    print(f"specpool {command}: error: {message}", file=sys.stderr)
+    return 1

@@ -1,0 +1,142 @@
+"""Every command's flags. Imports nothing heavy, so that --help is quick and the SDK alone can run it."""
+
+import os
+from argparse import ArgumentParser
+from importlib.metadata import version
+
+from specpool.cli import values
+from specpool.client.calls import DEFAULT_ADDRESS
+
+_count = values.whole_number(1)
+_port = values.whole_number(0, 65535)
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="specpool", description="Many-for-many speculative decoding.")
+    parser.add_argument("--version", action="version", version=f"specpool {version('specpool')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    _serve(command("serve", "Run a whole pool on this machine."))
+    _generate(command("generate", "Continue a prompt."))
+    _chat(command("chat", "Answer one message, or hold a conversation."))
+    _status(command("status", "List a pool's workers."))
+    _gateway(command("gateway", "Run one gateway."))
+    _draft(command("draft", "Run one draft worker."))
+    _target(command("target", "Run one target worker."))
+    return parser
+
+
+def _serve(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--target", required=True, metavar="MODEL", help="a Hugging Face name or a folder")
+    add("--draft", metavar="MODEL", help="a smaller model with the same tokenizer")
+    add("--targets", type=_count, default=1, metavar="N", help="target workers (default 1)")
+    add("--drafts", type=values.whole_number(0), metavar="M", help="draft workers (default 1 with --draft)")
+    _speculation_flags(parser)
+    _engine_flags(parser, quantization="none")
+    add("--draft-quantization", choices=("auto", "none", "int8"), default="auto", help="auto: int8 on tuned kernels")
+    _gateway_flags(parser)
+    _pool_flags(parser, redis_help="a Redis to use (default: start a private one)", needs_redis=False)
+
+
+def _gateway(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", "--target", required=True, help="the target model, for its tokenizer and chat template")
+    add("--served-model-name", metavar="NAME", help="the name that clients use (default: MODEL)")
+    _gateway_flags(parser)
+    for role in ("targets", "drafts"):
+        add(f"--wait-for-{role}", type=values.whole_number(0), default=0, metavar="N", help="before first being ready")
+    _pool_flags(parser)
+
+
+def _draft(parser: ArgumentParser) -> None:
+    _worker_flags(parser, "--draft", quantization="auto")
+
+
+def _target(parser: ArgumentParser) -> None:
+    _worker_flags(parser, "--target", quantization="none")
+    _speculation_flags(parser)
+
+
+def _worker_flags(parser: ArgumentParser, alias: str, quantization: str) -> None:
+    add = parser.add_argument
+    add("--model", alias, required=True, help="a Hugging Face name or a folder")
+    _engine_flags(parser, quantization)
+    add("--grpc-port", type=_port, default=0, metavar="PORT", help="default: any free port")
+    add("--shared-device", metavar="NAME", help="workers that give the same name take turns, each on all the cores")
+    _pool_flags(parser)
+
+
+def _speculation_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--speculation", type=values.speculation, default="auto", metavar="auto|off|K", help="tokens drafted a round")
+    add("--draft-wait", type=values.seconds, default=0.5, metavar="SECONDS", help="for a draft (default 0.5)")
+
+
+def _engine_flags(parser: ArgumentParser, quantization: str) -> None:
+    add = parser.add_argument
+    add("--served-model-name", metavar="NAME", help="the model's name in the API and in status (default: MODEL)")
+    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto", help="of weights and KV")
+    add("--quantization", choices=sorted({quantization, "none", "int8"}), default=quantization, help="of weights")
+    add("--max-model-len", type=values.whole_number(2), metavar="TOKENS", help="prompt plus answer")
+    add("--kv-cache-size", type=values.size, metavar="SIZE", help="the most for a worker, such as 2GiB")
+    add("--max-batch-size", type=_count, default=32, metavar="REQUESTS", help="that a worker holds (default 32)")
+    add("--max-batch-tokens", type=_count, default=256, metavar="TOKENS", help="in one pass (default 256)")
+    add("--kernels", choices=("auto", "avx512-bf16", "avx512", "avx2", "torch"), default="auto")
+    add("--threads", type=values.whole_number(1, 1024), metavar="N", help="default: the cores, within any CPU quota")
+
+
+def _gateway_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--http-port", type=_port, default=8000, metavar="PORT", help="default 8000")
+    add("--grpc-port", type=_port, default=50051, metavar="PORT", help="default 50051")
+    add("--max-requests", type=_count, default=4096, metavar="N", help="running or queued (default 4096)")
+    add("--outage-timeout", type=values.seconds, default=120.0, metavar="SECONDS", help="without Redis or a target")
+
+
+def _pool_flags(parser: ArgumentParser, redis_help: str = "the pool's Redis", needs_redis: bool = True) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default 127.0.0.1)")
+    url = os.environ.get("SPECPOOL_REDIS_URL") or None
+    add("--redis-url", default=url, required=needs_redis and not url, metavar="URL", help=redis_help)
+    add("--pool", default="default", metavar="NAME", help="tells apart pools that share a Redis")
+
+
+def _status(parser: ArgumentParser) -> None:
+    _address_flag(parser)
+    parser.add_argument("--json", action="store_true", help="print every field as JSON")
+
+
+def _generate(parser: ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", help="default: standard input")
+    _request_flags(parser)
+
+
+def _chat(parser: ArgumentParser) -> None:
+    parser.add_argument("message", nargs="?", help="default: a conversation on a terminal, else standard input")
+    parser.add_argument("--system", metavar="TEXT", help="the system message")
+    _request_flags(parser)
+
+
+def _request_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    _address_flag(parser)
+    add("--model", help="fail unless the pool serves this model")
+    add("--timeout", type=values.seconds, metavar="SECONDS", help="for each answer")
+    for name in ("max-tokens", "top-k", "seed"):
+        add(f"--{name}", type=int, metavar="N")
+    for name in ("temperature", "top-p", "min-p", "presence-penalty", "frequency-penalty", "repetition-penalty"):
+        add(f"--{name}", type=float, metavar="X")
+    add("--logit-bias", type=values.logit_bias, action="append", metavar="TOKEN_ID=BIAS", help="may be repeated")
+    add("--stop", action="append", metavar="TEXT", help="may be repeated")
+    add("--stop-token-id", dest="stop_token_ids", type=int, action="append", metavar="ID", help="may be repeated")
+    add("--ignore-eos", action="store_true")
+    add("--speculation", type=values.speculation, metavar="auto|off|K")
+    add("--stats", action="store_true", help="print speed and speculation figures to standard error")
+
+
+def _address_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:GRPC_PORT", help="default %(default)s")

@@ -1,0 +1,106 @@
+"""`specpool serve`: Redis, a gateway and the workers, as the same processes that pods run."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable
+
+from specpool.cli import local_redis
+from specpool.cli.preflight import Launch, preflight
+from specpool.cli.supervisor import Supervisor
+from specpool.client.sync import Client
+from specpool.errors import SpecpoolError, StartupError
+from specpool.host.ports import join_address, reachable_host
+from specpool.host.resources import usable_cores
+from specpool.pool.scripts import PoolAddress, check_redis
+
+logger = logging.getLogger(__name__)
+
+_CHECK_S = 0.1
+_PROGRESS_S = 15
+_REDIS_START_S = 30
+_WORKERS_START_S = 3600
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def serve(args: Namespace) -> None:
+    # Until there are children, the signals' default actions are a clean stop, even in the middle of a download.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    launch = preflight(args)
+    redis_program = None if args.redis_url else local_redis.find_server()
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force
+            signal.signal(number, _interrupt)
+    with contextlib.suppress(KeyboardInterrupt), Supervisor() as supervisor:
+        redis_url = args.redis_url
+        if redis_program:
+            command, redis_url = local_redis.private_server(redis_program, supervisor.folder)
+            supervisor.start("Redis server", command)
+            _wait(supervisor, "Redis", _REDIS_START_S, lambda: _require_redis(PoolAddress(redis_url)))
+        _start_pool(supervisor, args, launch, redis_url)
+
+        grpc_address = join_address(reachable_host(args.host), launch.grpc_port)
+        with Client(grpc_address) as client:
+            _wait(supervisor, "the workers to load", _WORKERS_START_S, lambda: client.status().ready)
+        http_address = join_address(reachable_host(args.host), launch.http_port)
+        logger.info("ready: OpenAI API at http://%s/v1, gRPC at %s; Ctrl-C stops", http_address, grpc_address)
+        while True:
+            time.sleep(2 * _CHECK_S)
+            supervisor.restart_the_dead()
+    logger.info("stopped")
+
+
+def _start_pool(supervisor: Supervisor, args: Namespace, launch: Launch, redis_url: str) -> None:
+    environment = os.environ | {"SPECPOOL_REDIS_URL": redis_url}  # a password must not show in the process list
+
+    def start(command: str, *inherited: str, **flags: object) -> None:
+        flags |= {name: getattr(args, name) for name in ("pool", *inherited)}
+        words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
+        supervisor.start(command, [sys.executable, "-P", "-m", "specpool", command, *words], environment)
+
+    target = {"model": launch.target.folder, "served_model_name": launch.target.name}
+    ports = {"http_port": launch.http_port, "grpc_port": launch.grpc_port}
+    awaited = {"wait_for_targets": args.targets, "wait_for_drafts": launch.drafts}
+    start("gateway", "host", "max_requests", "outage_timeout", **target, **ports, **awaited)
+
+    # Memory bandwidth is per core, so workers that would share cores are faster taking turns on all of them.
+    crowded = not args.threads or args.threads * (args.targets + launch.drafts) > usable_cores()
+    device = f"cpu-{secrets.token_hex(4)}" if crowded else None
+    worker = {"kv_cache_size": launch.kv_cache_bytes, "shared_device": device}
+    engine = ("max_model_len", "max_batch_size", "max_batch_tokens", "threads", "kernels")
+    for _ in range(args.targets):
+        start("target", *engine, "dtype", "quantization", "speculation", "draft_wait", **target, **worker)
+    if launch.draft:
+        draft = {"model": launch.draft.folder, "served_model_name": launch.draft.name}
+        for _ in range(launch.drafts):
+            start("draft", *engine, quantization=args.draft_quantization, **draft, **worker)
+
+
+def _wait(supervisor: Supervisor, what: str, timeout_s: float, is_ready: Callable[[], bool]) -> None:
+    started_s = reported_s = time.monotonic()
+    while time.monotonic() - started_s < timeout_s:
+        supervisor.require_all_running()
+        with contextlib.suppress(SpecpoolError):
+            if is_ready():
+                return
+        if time.monotonic() - reported_s > _PROGRESS_S:
+            reported_s = time.monotonic()
+            logger.info("waiting for %s (%.0f s)", what, reported_s - started_s)
+        time.sleep(_CHECK_S)
+    raise StartupError(f"gave up waiting for {what} after {timeout_s} s")
+
+
+def _require_redis(address: PoolAddress) -> bool:
+    check_redis(address)
+    return True
+
+
+def _interrupt(number: int, frame: object) -> None:
+    for other in _STOP_SIGNALS:  # a second signal must not cut the stop short
+        signal.signal(other, signal.SIG_IGN)
+    raise KeyboardInterrupt

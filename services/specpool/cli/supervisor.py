@@ -1,0 +1,87 @@
+"""The child processes of `specpool serve`."""
+
+import contextlib
+import logging
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from specpool.cli import janitor
+from specpool.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_STOP_GRACE_S = 3.0
+_CRASH_LIMIT, _CRASH_WINDOW_S = 3, 60.0
+_LONGEST_TEMP_PATH = 70  # a Unix socket's whole path must fit in about 100 bytes
+
+
+@dataclass
+class _Child:
+    name: str
+    command: list[str]
+    environment: Mapping[str, str] | None
+    process: subprocess.Popen[bytes]
+    crashes_s: list[float] = field(default_factory=list)
+
+    def ending(self) -> str:
+        code = self.process.returncode
+        if code >= 0:
+            return f"the {self.name} (pid {self.process.pid}) exited with status {code}"
+        hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+        return f"the {self.name} (pid {self.process.pid}) was ended by signal {-code}{hint}"
+
+
+class Supervisor:
+    """Children run in the janitor's process group, so a Ctrl-C reaches only serve, which stops them in order."""
+
+    def __init__(self) -> None:
+        parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
+        self.folder = Path(tempfile.mkdtemp(prefix="specpool-", dir=parent))  # only its owner can open it
+        command = [sys.executable, "-I", "-S", janitor.__file__, str(self.folder)]
+        self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
+        self._children: list[_Child] = []
+
+    def start(self, name: str, command: list[str], environment: Mapping[str, str] | None = None) -> None:
+        self._children.append(_Child(name, command, environment, self._spawn(command, environment)))
+
+    def require_all_running(self) -> None:
+        for child in self._children:
+            if child.process.poll() is not None:
+                raise StartupError(f"{child.ending()} while starting; any message of its own is above")
+
+    def restart_the_dead(self) -> None:
+        for child in self._children:
+            if child.process.poll() is not None:
+                now_s = time.monotonic()
+                child.crashes_s = [*(when for when in child.crashes_s if now_s - when < _CRASH_WINDOW_S), now_s]
+                if len(child.crashes_s) > _CRASH_LIMIT:
+                    raise StartupError(f"{child.ending()}, after {_CRASH_LIMIT} restarts within a minute; giving up")
+                logger.warning("%s; starting it again", child.ending())
+                child.process = self._spawn(child.command, child.environment)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # Redis goes last, so that the others can leave the pool.
+        for last in (False, True):
+            processes = [child.process for child in self._children if (child.name == "Redis server") == last]
+            deadline_s = time.monotonic() + _STOP_GRACE_S
+            for process in processes:
+                process.terminate()
+            for process in processes:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(max(deadline_s - time.monotonic(), 0))
+                process.kill()
+                process.wait()
+        self._janitor.communicate(b"stopped")
+
+    def _spawn(self, command: list[str], environment: Mapping[str, str] | None) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, process_group=self._janitor.pid)

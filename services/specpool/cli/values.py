@@ -1,0 +1,51 @@
+"""Parsers for the values of flags."""
+
+import math
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+
+from specpool.limits import MAX_SPECULATION
+
+
+def whole_number(least: int, most: int = (1 << 31) - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]+", text) or not least <= int(text) <= most:
+            raise ArgumentTypeError(f"expected a whole number from {least} to {most}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"expected a number of seconds above 0, not {text!r}")
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])(i?))?B?", text, re.IGNORECASE)
+    if match:
+        number, unit, binary = match.groups()
+        if size_bytes := int(float(number) * (1024 if binary else 1000) ** " KMGT".index((unit or " ").upper())):
+            return size_bytes
+    raise ArgumentTypeError(f"expected a size such as 512MiB or 4GiB, not {text!r}")
+
+
+def speculation(text: str) -> int | str:
+    if text in ("auto", "off"):
+        return text
+    if re.fullmatch(r"[0-9]+", text) and int(text) <= MAX_SPECULATION:
+        return int(text)
+    raise ArgumentTypeError(f"expected auto, off, or a number from 0 to {MAX_SPECULATION}, not {text!r}")
+
+
+def logit_bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise ArgumentTypeError(f"expected TOKEN_ID=BIAS, not {text!r}") from None

@@ -1,0 +1,1 @@
+"""The SDK. It needs only gRPC and protobuf."""
