@@ -63,8 +63,9 @@ def start_engine(role: str, settings: EngineSettings) -> Engine:
     blocks = min(budget // model.block_bytes, 2 * settings.limits.max_requests * blocks_for(length))
     if blocks * BLOCK_TOKENS < (required_length or 1):
         raise StartupError(
-            f"too little memory for KV: {format_size(budget)} holds {blocks * BLOCK_TOKENS} tokens of {checkpoint.name}, "
-            f"and one request may need {length}. Raise --kv-cache-size or lower --max-model-len"
+            f"too little memory for KV: {format_size(budget)} holds {blocks * BLOCK_TOKENS} tokens of "
+            f"{checkpoint.name}, and one request may need {length}. "
+            "Raise --kv-cache-size or lower --max-model-len"
         )
     if blocks * BLOCK_TOKENS < length:
         length = blocks * BLOCK_TOKENS

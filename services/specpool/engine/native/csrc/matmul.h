@@ -71,11 +71,11 @@ class Multiplier {
   }
 
  private:
-  // A slice of one panel stays in L1, and the band's activations and a task's sums in L2.
+  // Sized so that a slice of the band's activations, a slice of weights and a task's sums share L2.
   static constexpr int kBandRows = 24 * kTileRows;
-  static constexpr int kSliceDepth = 256;
+  static constexpr int kSliceDepth = 512;
   static constexpr int kTaskPanels = 8;
-  static constexpr int kStreamAheadBytes = 2048;
+  static constexpr int kStreamAheadBytes = 4096;
 
   struct Product {
     const Matrix& matrix;
@@ -139,7 +139,7 @@ class Multiplier {
     count == 2 ? multiply_tile<2>(product.input.rows, tile) : multiply_tile<1>(product.input.rows, tile);
   }
 
-  // Many rows: every tile reuses a slice of weights from L1, and fetches its part of the next slice meanwhile.
+  // Many rows: every tile reuses a slice of weights from cache, and fetches its part of the next slice meanwhile.
   template <class Weight>
   static void block(const Product& product, const Activation<Weight>* packed, int first, int count, float* sums) {
     const int depth = product.matrix.depth;

@@ -88,7 +88,7 @@ INLINE void accumulate_pair(Vec (&sums)[kRows][kVectors], const Activation<Weigh
 template <class Weight, int kRows, int kPanels>
 void multiply_tile(const Tile<Weight>& tile) {
   constexpr int kVectors = 2 * kPanels;
-  constexpr int kPairBytes = 2 * kPanel * sizeof(Weight);
+  constexpr int kPairBytes = 2 * kPanel * sizeof(Weight), kNearBytes = 512;
   const auto sum_at = [&](int r, int v) { return tile.sums + (v / 2 * kRows + r) * kPanel + v % 2 * kLanes; };
 
   Vec sums[kRows][kVectors];
@@ -100,9 +100,15 @@ void multiply_tile(const Tile<Weight>& tile) {
   const char* ahead = tile.ahead;
   for (int chunk = 0; chunk < tile.depth / kChunk; ++chunk, x += kRows * kChunk) {
     _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 2, pair += 2 * kPanel, ahead += tile.ahead_step) {
-      UNROLL for (int p = 0; p < kPanels; ++p)
-        UNROLL for (int byte = 0; byte < kPairBytes; byte += 64)
+      // From memory to L2 far ahead, and from L2 to L1 just ahead.
+      UNROLL for (int p = 0; p < kPanels; ++p) {
+        UNROLL for (int byte = 0; byte < kPairBytes; byte += 64) {
           _mm_prefetch(ahead + p * tile.panel_size * sizeof(Weight) + byte, _MM_HINT_T1);
+          _mm_prefetch(reinterpret_cast<const char*>(pair + p * tile.panel_size) + kNearBytes + byte, _MM_HINT_T0);
+        }
+      }
+      UNROLL for (size_t byte = 0; byte < 2 * kRows * sizeof(*x); byte += 64)
+        _mm_prefetch(reinterpret_cast<const char*>(x + kRows * (kChunk + k)) + byte, _MM_HINT_T0);
       accumulate_pair<Weight>(sums, x + k, pair, tile.panel_size);
     }
   }

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint pytest protos format
+
+demo: .venv/server.stamp
+	$(BIN)/python examples/demo.py
+
+# Linting takes one core for a while, so it runs beside the tests.
+test: .venv/dev.stamp .venv/generator/stamp
+	$(MAKE) --no-print-directory --jobs=2 lint pytest
+
+pytest: .venv/dev.stamp
+	$(BIN)/pytest
+
+lint: .venv/dev.stamp .venv/generator/stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	scripts/protos.sh --check
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/mypy
+
+format: .venv/dev.stamp
+	$(BIN)/ruff check --fix --exit-zero .
+	$(BIN)/ruff format .
+
+protos: .venv/generator/stamp
+	scripts/protos.sh
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specpool needs Python 3.11 or later; set PYTHON")'
+	$(PYTHON) -m venv .venv
+
+.venv/%.stamp: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing specpool[$*] into .venv; the first time takes a few minutes."
+	$(PIP) --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+.venv/generator/stamp: protos/requirements.txt | $(BIN)/python
+	$(BIN)/python -m venv --without-pip .venv/generator
+	$(BIN)/python -m pip --python .venv/generator install --quiet --disable-pip-version-check --requirement $<
+	@touch $@
