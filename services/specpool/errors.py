@@ -59,5 +59,5 @@ class StartupError(SpecpoolError):
 
 
 def error_for(code: StatusCode, message: str) -> SpecpoolError:
-    kinds = {kind.code: kind for kind in SpecpoolError.__subclasses__() if kind.code is not StatusCode.INTERNAL}
-    return kinds.get(code, SpecpoolError)(message)
+    kinds = (SpecpoolError, *SpecpoolError.__subclasses__())
+    return next((kind for kind in kinds if kind.code is code), SpecpoolError)(message)

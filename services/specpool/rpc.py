@@ -20,6 +20,9 @@ _HEALTH_INTERVAL_S = 0.25
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would share a busy port without complaint
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # gRPC would cancel calls once 1,000 await a handler; the services' own limits give a better answer.
+    ("grpc.server.max_pending_requests", 1 << 16),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 )

@@ -34,8 +34,9 @@ def preflight(args: Namespace) -> Launch:
         listen(args.host, args.grpc_port, "--grpc-port") as rpc,
     ):
         ports = http.getsockname()[1], rpc.getsockname()[1]
+    address = PoolAddress(args.redis_url or "unix:///private", args.pool)  # checks the name either way
     if args.redis_url:
-        check_redis(PoolAddress(args.redis_url, args.pool))
+        check_redis(address)
 
     target = open_checkpoint(args.target, args.served_model_name)
     target.check_length(args.max_model_len)

@@ -63,7 +63,7 @@ class AsyncClient:
 
     def __init__(self, address: str = calls.DEFAULT_ADDRESS, *, model: str | None = None) -> None:
         self._address = address
-        self._model = model
+        self._model = model or ""
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:

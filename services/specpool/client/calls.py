@@ -24,7 +24,7 @@ Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, str]]
 
 
-def prompt_request(model: str | None, prompt: Prompt, options: Mapping[str, object]) -> GenerateRequest:
+def prompt_request(model: str, prompt: Prompt, options: Mapping[str, object]) -> GenerateRequest:
     sampling = to_params(options)
     with _as_invalid("a prompt is text, or a sequence of token ids"):
         if isinstance(prompt, str):
@@ -34,7 +34,7 @@ def prompt_request(model: str | None, prompt: Prompt, options: Mapping[str, obje
         return _sized(GenerateRequest(model=model, token_ids=TokenIds(ids=prompt), sampling=sampling))
 
 
-def chat_request(model: str | None, messages: Messages, options: Mapping[str, object]) -> GenerateRequest:
+def chat_request(model: str, messages: Messages, options: Mapping[str, object]) -> GenerateRequest:
     sampling = to_params(options)
     with _as_invalid("each message is a mapping with a 'role' and a 'content', both text"):
         chat = Chat(messages=[ChatMessage(role=message["role"], content=message["content"]) for message in messages])

@@ -56,7 +56,7 @@ class Client:
     def __init__(self, address: str = calls.DEFAULT_ADDRESS, *, model: str | None = None) -> None:
         """If `model` is given, a pool that serves another refuses the requests."""
         self._address = address
-        self._model = model
+        self._model = model or ""
         self._channel = grpc.insecure_channel(address, options=calls.CHANNEL_OPTIONS)
         self._stub = GatewayStub(self._channel)
 

@@ -40,7 +40,7 @@ class PoolAddress:
         if not re.fullmatch(r"[\w.-]{1,128}", self.name):
             raise StartupError(f"a pool's name has only letters, digits, '.', '_' and '-', unlike {self.name!r}")
         try:
-            parse_url(self.redis_url)
+            parse_url(self.redis_url)  # type: ignore[no-untyped-call]
         except ValueError as error:
             raise StartupError(f"bad --redis-url: {error}") from error
 

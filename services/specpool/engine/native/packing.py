@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from safetensors import safe_open
@@ -44,7 +45,7 @@ class Packer:
         self._stored = torch.int8 if int8 else dtype
         self._panel = panel
         self._arena = Arena()
-        self._tensors = {}
+        self._tensors: dict[str, tuple[Path, tuple[int, ...]]] = {}
         for path in checkpoint.weight_files():
             with safe_open(path, framework="pt") as file:
                 names = file.keys()

@@ -66,8 +66,8 @@ def paged_attention(
     keys, values = paged_batch.cache.write(module.layer_idx, paged_batch.new_slots, key[0], value[0])
     window = options.get("sliding_window", paged_batch.layer_window(module.layer_idx))
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-    grouped = query[0].unflatten(0, (len(keys), -1)).float()  # [kv heads, group, tokens, size]
-    own_queries = grouped.split([len(segment.tokens) for segment in paged_batch.segments], dim=2)  # type: ignore[no-untyped-call]
+    grouped = torch.unflatten(query[0], 0, (len(keys), -1)).float()  # [kv heads, group, tokens, size]
+    own_queries = torch.split(grouped, [len(segment.tokens) for segment in paged_batch.segments], dim=2)
 
     outputs = []
     for segment, slots, queries in zip(paged_batch.segments, paged_batch.slots, own_queries, strict=True):

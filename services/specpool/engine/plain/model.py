@@ -77,7 +77,7 @@ class _Int8Linear(torch.nn.Module):
 
 def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)]
-    if not kind.is_backend_compatible() or kind._is_stateful:
+    if not kind.is_backend_compatible():
         raise checkpoint.refuse("transformers' attention interface does not cover it")
     try:
         module, report = AutoModelForCausalLM.from_pretrained(

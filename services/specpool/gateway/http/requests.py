@@ -62,7 +62,7 @@ class Body(_Strict):
             if value is not None and name not in _HARMLESS and value not in _NEUTRAL.get(name, ()):
                 raise InvalidRequestError(f"the parameter {name!r:.80} is not supported with the value {value!r:.80}")
         options = {name: getattr(self, name) for name in SamplingOptions.__annotations__} | overrides
-        return GenerateRequest(model=self.model, sampling=to_params(options))
+        return GenerateRequest(model=self.model or "", sampling=to_params(options))
 
 
 class CompletionBody(Body):
