@@ -1,0 +1,144 @@
+"""`specpool serve`, started as a user starts it."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import specpool
+from support.deployment import Command, free_port, wait_until
+
+ANY_PORTS = ("--http-port=0", "--grpc-port=0")
+
+
+@contextlib.contextmanager
+def serving(log, *flags):
+    with log.open("w") as output:
+        process = subprocess.Popen([sys.executable, "-m", "specpool", "serve", *ANY_PORTS, *flags], stderr=output)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+        print(log.read_text())
+
+
+def grpc_address(process, log):
+    wait_until(lambda: "ready:" in log.read_text() or process.poll() is not None, 120)
+    return re.search(r"gRPC at (\S+);", log.read_text())[1]
+
+
+def assert_stops_cleanly(process, number):
+    children = psutil.Process(process.pid).children(recursive=True)
+    folder = Path(next(child for child in children if "janitor" in " ".join(child.cmdline())).cmdline()[-1])
+    process.send_signal(number)
+    assert process.wait(30) == (-number if number == signal.SIGKILL else 0)
+    wait_until(lambda: not any(map(is_running, children)), 30)
+    assert not folder.exists()
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_serve_runs_a_private_pool_restarts_a_dead_worker_and_stops_on_ctrl_c(tiny, tmp_path):
+    log = tmp_path / "log"
+    with serving(log, f"--target={tiny()}", f"--draft={tiny.draft()}", "--draft-wait=20") as process:
+        address = grpc_address(process, log)
+        status = Command(tmp_path, "status", f"--address={address}", "--json")
+        assert status.wait() == 0
+        draft, target = json.loads(status.log)["workers"]
+        assert (draft["role"], target["role"]) == ("draft", "target")
+        assert (draft["quantization"], target["quantization"]) == (
+            "none" if draft["kernels"] == "torch" else "int8",
+            "none",
+        )
+        counters = ("active_requests", "kv_blocks_in_use", "rounds", "drafted_tokens", "accepted_tokens")
+        assert [target[name] for name in (*counters, "kv_blocks_received")] == [0] * 6
+        assert f"{target['kernels']} kernels" in log.read_text()
+
+        children = psutil.Process(process.pid).children()
+        (redis,) = [child for child in children if re.search("redis|valkey", child.name())]
+        assert redis.net_connections("inet") == []
+        assert stat.S_IMODE(Path(redis.cwd()).stat().st_mode) == 0o700
+        (gateway,) = [child for child in children if "gateway" in child.cmdline()]
+        assert not any("libtorch" in region.path for region in gateway.memory_maps())
+
+        with specpool.Client(address) as client:
+            before = client.generate("the fox", seed=1, max_tokens=30)
+            assert before.speculation.accepted_tokens > 0
+            os.kill(target["pid"], signal.SIGKILL)
+            assert client.generate("the fox", seed=1, max_tokens=30).token_ids == before.token_ids
+        assert_stops_cleanly(process, signal.SIGINT)
+
+
+def test_killing_serve_outright_leaves_no_process(tiny, tmp_path):
+    with serving(tmp_path / "log", f"--target={tiny()}") as process:
+        grpc_address(process, tmp_path / "log")
+        assert_stops_cleanly(process, signal.SIGKILL)
+
+
+def test_sigterm_while_workers_load_leaves_no_process(tiny, tmp_path, redis_server):
+    with serving(tmp_path / "log", f"--target={tiny()}", "--targets=2", f"--redis-url={redis_server.url}") as process:
+        wait_until(lambda: len(psutil.Process(process.pid).children()) == 4)  # the janitor, a gateway and two targets
+        assert_stops_cleanly(process, signal.SIGTERM)
+
+
+def refusal(tmp_path, *words):
+    command = Command(tmp_path, *words)
+    assert command.wait() in (1, 2)
+    assert "Traceback" not in command.log
+    return command.log
+
+
+@pytest.mark.parametrize("flag", ["--http-port", "--grpc-port"])
+def test_a_busy_port_is_named(flag, tiny, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        message = refusal(tmp_path, "serve", f"--target={tiny()}", *ANY_PORTS, f"{flag}={port}")
+    assert re.search(f"{port}: Address already in use; change {flag}", message)
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--target=./no/such/folder", "unknown model: ./no/such/folder"),
+        ("--target=not a model name", "unknown model: not a model name"),
+        ("--kv-cache-size=100TB", "too little memory"),
+        ("--max-model-len=5000", "at most 1024 tokens"),
+        ("--drafts=2", "--drafts needs --draft"),
+        ("--speculation=99", "expected auto, off, or a number"),
+        ("--redis-url=http://127.0.0.1", "bad --redis-url"),
+        ("--pool=a}b", "a pool's name"),
+    ],
+)
+def test_a_bad_flag_is_named(flag, cause, tiny, tmp_path):
+    assert cause in refusal(tmp_path, "serve", f"--target={tiny()}", *ANY_PORTS, flag)
+
+
+def test_an_absent_redis_is_named(tiny, tmp_path):
+    url = f"redis://:hunter2@127.0.0.1:{free_port()}"
+    message = refusal(tmp_path, "serve", f"--target={tiny()}", *ANY_PORTS, f"--redis-url={url}")
+    assert "cannot use Redis" in message
+    assert "hunter2" not in message
+
+
+def test_a_draft_with_another_tokenizer_is_named(tiny, tmp_path):
+    stranger = tiny(corpus="quite other words make quite other merges")
+    message = refusal(tmp_path, "serve", f"--target={tiny()}", f"--draft={stranger}", *ANY_PORTS)
+    assert f"{stranger} and {tiny()} have different tokenizers" in message
+
+
+def test_a_context_that_the_kv_cache_cannot_hold_is_named(tiny, tmp_path, redis_server):
+    flags = (f"--redis-url={redis_server.url}", "--kv-cache-size=16KiB", "--max-model-len=512")
+    assert "too little memory for KV" in refusal(tmp_path, "target", f"--model={tiny()}", *flags)

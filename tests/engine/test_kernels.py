@@ -1,0 +1,92 @@
+"""Every kernel path against transformers and its plain twin, and bit for bit against itself."""
+
+import random
+
+import numpy as np
+import pytest
+
+from specpool.engine.loading import KernelPath, choose_kernels, load_model
+from specpool.engine.model import Segment
+from specpool.engine.native import build
+from specpool.errors import StartupError
+from specpool.models.checkpoint import open_checkpoint
+from specpool.scheduling.blocks import blocks_for
+from support import reference
+from support.tiny import TUNED, VOCAB, prompt
+
+# Deep enough for sliced products, with a vocabulary that ends inside a panel.
+WIDE = {"hidden_size": 576, "intermediate_size": 1040, "num_attention_heads": 9, "num_key_value_heads": 3}
+WIDE |= {"vocab_size": VOCAB + 5, "edit": lambda model: [w.mul_(0.2) for w in model.parameters() if w.dim() == 2]}
+FORMATS = [("float32", "none"), ("bfloat16", "none"), ("float16", "none"), ("bfloat16", "int8")]
+
+
+@pytest.fixture(scope="module", params=[*build.FEATURES, "emulated-bf16"])
+def path(request):
+    runnable = build.runnable_kernels()
+    if request.param == "emulated-bf16" and runnable and "avx512-bf16" not in runnable:
+        flags = [*build.compiler_flags(runnable[0]), "-DSPECPOOL_BF16_DOT"]
+    elif request.param in runnable:
+        flags = build.compiler_flags(request.param)
+    else:
+        pytest.skip(f"this CPU does not run {request.param}")
+    return KernelPath(request.param, build.load_library(flags))
+
+
+def load(folder, path, dtype="float32", quantization="none", threads=2):
+    model = load_model(open_checkpoint(str(folder)), path, dtype=dtype, quantization=quantization, threads=threads)
+    model.allocate_kv(64)
+    return model
+
+
+def in_one_pass(model, tokens):
+    return model.forward([Segment(tokens, 0, range(blocks_for(len(tokens))), len(tokens))]).copy()
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("family", TUNED)
+def test_float32_logits_equal_transformers(family, path, tiny):
+    expected = reference.logits(reference.load(tiny(family)), prompt(100)).numpy()
+    for kernels in (path, KernelPath("torch", None)):
+        assert relative_error(in_one_pass(load(tiny(family), kernels), prompt(100)), expected) < 1e-4
+
+
+@pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
+def test_each_format_is_close_to_its_twin(dtype, quantization, path, tiny):
+    folder = tiny("qwen2", **WIDE)
+    expected = in_one_pass(load(folder, KernelPath("torch", None), "float32", quantization), prompt(40))
+    actual = in_one_pass(load(folder, path, dtype, quantization), prompt(40))
+    assert relative_error(actual, expected) < {"float32": 1e-4, "float16": 2e-3, "bfloat16": 3e-2}[dtype]
+
+
+@pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
+def test_logits_do_not_depend_on_chunks_neighbours_blocks_or_threads(dtype, quantization, path, tiny):
+    folder, chance = tiny("qwen2", **WIDE), random.Random(0)
+    sequences = [prompt(length, seed=length) for length in (330, 75, 33, 9)]
+    alone = load(folder, path, dtype, quantization, threads=1)
+    expected = [in_one_pass(alone, tokens) for tokens in sequences]
+
+    model, free = load(folder, path, dtype, quantization, threads=3), chance.sample(range(64), 64)
+    blocks = [[free.pop() for _ in range(blocks_for(len(tokens)))] for tokens in sequences]
+    done = [0] * len(sequences)
+    while unfinished := [i for i, tokens in enumerate(sequences) if done[i] < len(tokens)]:
+        segments, wanted = [], []
+        for i in chance.sample(unfinished, chance.randint(1, len(unfinished))):
+            tokens = sequences[i][done[i] : done[i] + chance.choice([1, 1, 2, 3, 5, 7, 13, 40])]
+            rows = chance.randint(0, len(tokens))
+            segments.append(Segment(tokens, done[i], blocks[i], rows))
+            done[i] += len(tokens)
+            wanted.append(expected[i][done[i] - rows : done[i]])
+        np.testing.assert_array_equal(model.forward(segments), np.concatenate(wanted))
+
+
+def test_without_a_compiler_auto_falls_back_and_a_named_kernel_fails(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SPECPOOL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", "false")
+    checkpoint = open_checkpoint(str(tiny()))
+    assert choose_kernels(checkpoint, "auto").name == "torch"
+    assert "runs on plain torch" in caplog.text
+    with pytest.raises(StartupError, match="on the avx2 kernels"):
+        choose_kernels(checkpoint, "avx2")

@@ -1,0 +1,68 @@
+import pytest
+
+from specpool.scheduling.batching import BatchLimits, Scheduler
+from specpool.scheduling.blocks import BlockManager
+from specpool.scheduling.sequence import Sequence
+from specpool.scheduling.speculation import usable_draft
+
+
+def admit(scheduler, tokens, arrived_ms=0, computed=None):
+    sequence = Sequence(list(tokens), arrived_ms)
+    scheduler.admit(sequence)
+    if computed is not None:
+        sequence.computed = computed
+        scheduler.blocks.seal(sequence)
+    return sequence
+
+
+def test_a_long_prefill_is_chunked_around_running_requests():
+    scheduler = Scheduler(BlockManager(100), BatchLimits(8, 32))
+    prefilling, running = admit(scheduler, range(500)), admit(scheduler, [7] * 20, arrived_ms=1, computed=19)
+    slots = scheduler.plan({prefilling: 0, running: 4}).slots
+    assert [(slot.sequence, slot.count, slot.lookahead) for slot in slots] == [(running, 1, 4), (prefilling, 27, 0)]
+
+
+def test_the_youngest_is_preempted_when_blocks_run_out():
+    scheduler = Scheduler(BlockManager(3), BatchLimits(8, 64))
+    old, middle, young = (admit(scheduler, [age] * 16, arrived_ms=age, computed=15) for age in range(3))
+    old.computed = 16
+    old.commit([9])
+    plan = scheduler.plan({old: 0, middle: 0, young: 0})
+    assert ([slot.sequence for slot in plan.slots], plan.preempted) == ([old, middle], [young])
+    scheduler.blocks.audit([old, middle])
+
+
+def test_lookahead_shrinks_rather_than_preempting():
+    scheduler = Scheduler(BlockManager(1), BatchLimits(8, 64))
+    sequence = admit(scheduler, range(14), computed=13)
+    assert scheduler.plan({sequence: 8}).slots[0].lookahead == 2
+
+
+def test_only_equal_prefixes_share_blocks():
+    scheduler = Scheduler(BlockManager(20), BatchLimits(8, 64))
+    first = admit(scheduler, range(50), computed=50)
+    twin, other_start = admit(scheduler, [*range(40), 0]), admit(scheduler, [99, *range(1, 50)])
+    assert (twin.computed, twin.blocks[:2]) == (32, first.blocks[:2])
+    assert other_start.computed == 0
+    scheduler.blocks.audit([first, twin, other_start])
+
+
+def test_a_cached_prefix_is_evicted_from_its_end():
+    scheduler = Scheduler(BlockManager(4), BatchLimits(8, 64))
+    scheduler.remove(admit(scheduler, range(50), computed=50))
+    scheduler.remove(admit(scheduler, [99] * 20))
+    assert admit(scheduler, range(50)).computed == 32
+
+
+def test_a_commit_keeps_the_kv_of_right_guesses_only():
+    sequence = Sequence([1, 2], 0, computed=2, guesses=[3, 4, 5])
+    sequence.commit([3, 9])
+    assert (sequence.tokens, sequence.computed, sequence.guesses) == ([1, 2, 3, 9], 3, [])
+
+
+@pytest.mark.parametrize(
+    ("start", "draft", "usable"),
+    [(3, [4, 5], [4, 5]), (2, [3, 4], [4]), (2, [9, 4], []), (4, [5], []), (0, [1], []), (3, [4, 10, 5], [4])],
+)
+def test_a_draft_is_used_from_where_it_agrees_with_the_text(start, draft, usable):
+    assert usable_draft([1, 2, 3], start, draft, vocab_size=10) == usable

@@ -1,0 +1,136 @@
+import json
+import urllib.error
+import urllib.request
+
+import openai
+import pytest
+
+from support import patches
+from support.deployment import wait_until
+
+OPTIONS = {"seed": 2, "max_tokens": 20, "temperature": 0.8}
+MESSAGES = [{"role": "user", "content": "the fox"}]
+
+
+def openai_client(pool):
+    return openai.OpenAI(base_url=f"{pool.url}/v1", api_key="none", max_retries=0)
+
+
+@pytest.fixture(scope="module")
+def api(pool):
+    with openai_client(pool) as client:
+        yield client
+
+
+def fetch(url, body=None):
+    try:
+        with urllib.request.urlopen(url, body) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.status, error.read().decode()
+
+
+def test_models(api):
+    assert [(model.id, model.max_model_len) for model in api.models.list()] == [("tiny", 1024)]
+
+
+def test_health_waits_for_every_worker_asked_for(tiny, deploy):
+    pool = deploy(tiny(), "--wait-for-drafts=1")
+    pool.add_target()
+    assert fetch(f"{pool.ready().url}/health")[0] == 503
+    assert fetch(f"{pool.url}/v1/completions", b'{"prompt": "x"}')[0] == 503
+    pool.add_draft(tiny.draft())
+    assert fetch(f"{pool.ready().url}/health")[0] == 200
+
+
+def test_completions_equal_grpc_streamed_or_not(api, pool):
+    expected = pool.client.generate("the fox", **OPTIONS, logprobs=2)
+    request = {"model": "tiny", "prompt": "the fox", "logprobs": 2, **OPTIONS}
+    whole = api.completions.create(**request)
+    *chunks, last = api.completions.create(**request, stream=True, stream_options={"include_usage": True})
+
+    (choice,) = whole.choices
+    assert choice.text == "".join(chunk.choices[0].text for chunk in chunks) == expected.text
+    assert choice.finish_reason == chunks[-1].choices[0].finish_reason == expected.finish_reason
+    assert choice.logprobs.token_logprobs == [entry.chosen.logprob for entry in expected.logprobs]
+    assert choice.logprobs.tokens == [token for chunk in chunks for token in chunk.choices[0].logprobs.tokens]
+    assert whole.usage == last.usage
+    assert whole.usage.total_tokens == expected.usage.prompt_tokens + expected.usage.completion_tokens
+
+
+def test_chat_equals_grpc_streamed_or_not(api, pool):
+    expected = pool.client.chat(MESSAGES, **OPTIONS, logprobs=2)
+    request = {"model": "tiny", "messages": MESSAGES, "logprobs": True, "top_logprobs": 2, **OPTIONS}
+    whole = api.chat.completions.create(**request)
+    *chunks, last = api.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+
+    (choice,) = whole.choices
+    assert choice.message.content == "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
+    assert [bytes(entry.bytes) for entry in choice.logprobs.content] == [e.chosen.token for e in expected.logprobs]
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert len(chunks[0].choices[0].logprobs.content) == 1, "the first chunk carries the first token"
+    assert whole.usage == last.usage
+
+
+def test_a_stop_string_gives_the_same_text_and_usage_streamed_or_not(api):
+    request = {"model": "tiny", "prompt": "the fox", **OPTIONS}
+    text = api.completions.create(**request).choices[0].text
+    request["stop"] = text[10:13]
+    whole = api.completions.create(**request)
+    *chunks, last = api.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    assert whole.choices[0].text == "".join(chunk.choices[0].text for chunk in chunks) == text.split(text[10:13])[0]
+    assert whole.usage == last.usage
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": [5, 6], "stop": None, "n": 1, "user": "u", "logit_bias": {"5": 1}},
+        {"prompt": ["one"], "speculation": "off", "top_k": -1, "repetition_penalty": 1},
+        {"prompt": "x", "stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}},
+        {"messages": [{"role": "developer", "name": "n", "content": [{"type": "text", "text": "x"}]}]},
+        {"messages": MESSAGES, "max_completion_tokens": 3, "ignore_eos": True},
+    ],
+)
+def test_what_common_clients_send_is_accepted(body, pool):
+    route = "chat/completions" if "messages" in body else "completions"
+    assert fetch(f"{pool.url}/v1/{route}", json.dumps({"max_tokens": 3} | body).encode())[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (b"{", 400, "JSON"),
+        (b"\xff", 400, "JSON"),
+        (b"[]", 400, "the body"),
+        (b"{}", 400, "prompt"),
+        (b'{"prompt": ""}', 400, "empty"),
+        (b'{"prompt": "\\ud800"}', 400, "JSON"),
+        (b'{"prompt": [99999999999]}', 400, "prompt"),
+        (b'{"prompt": ["a", "b"]}', 400, "one prompt"),
+        (b'{"prompt": "x", "temperature": "hot"}', 400, "temperature"),
+        (b'{"prompt": "x", "temperature": NaN}', 400, "temperature"),
+        (b'{"prompt": "x", "max_tokens": 5000, "stream": true}', 400, "context of 1024"),
+        (b'{"prompt": "x", "logit_bias": {"99999999999": 1}}', 400, "logit_bias"),
+        (b'{"prompt": "x", "n": 2}', 400, "'n' is not supported"),
+        (b'{"prompt": "x", "model": "other"}', 404, "unknown model 'other'"),
+    ],
+)
+def test_a_bad_body_names_its_cause(body, status, cause, pool):
+    actual, text = fetch(f"{pool.url}/v1/completions", body)
+    assert actual == status
+    assert cause in json.loads(text)["error"]["message"]
+
+
+def test_hanging_up_cancels_the_request_streamed_or_not(tiny, deploy):
+    pool = deploy(tiny())
+    pool.add_target(patch=patches.slow_passes)
+    request = {"model": "tiny", "prompt": "x", "max_tokens": 1000, "extra_body": {"ignore_eos": True}}
+    with openai_client(pool.ready()) as api:
+        with api.completions.create(**request, stream=True) as stream:
+            next(stream)
+        with pytest.raises(openai.APITimeoutError):
+            api.completions.create(**request, timeout=0.3)
+    wait_until(pool.is_idle)
+    assert pool.total("rounds") < 900

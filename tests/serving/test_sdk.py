@@ -1,0 +1,167 @@
+import asyncio
+import math
+
+import pytest
+
+import specpool
+from support import patches
+from support.deployment import Deployment, free_port, wait_until
+from support.tiny import VOCAB, tokenizer
+
+OPTIONS = {"seed": 2, "max_tokens": 20, "ignore_eos": True}
+MESSAGES = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "{{ 1 + 1 }} the fox"}]
+
+
+@pytest.fixture(scope="module")
+def slow(tiny, redis_server, tmp_path_factory):
+    with Deployment(redis_server, tmp_path_factory.mktemp("slow"), tiny(template=None), "--max-requests=2") as pool:
+        pool.add_target(patch=patches.slow_passes)
+        yield pool.ready()
+
+
+def test_text_token_ids_and_chat_reach_the_model_alike(pool):
+    rendered = "[system]be brief<|end|>[user]{{ 1 + 1 }} the fox<|end|>[assistant]"
+    answer = pool.client.chat(MESSAGES, **OPTIONS)
+    assert answer == pool.client.generate(rendered, **OPTIONS)
+    assert answer == pool.client.generate(tokenizer()(rendered).input_ids, **OPTIONS)
+
+
+def test_speculation_figures_add_up(pool):
+    with pool.client.generate_stream("the fox", **OPTIONS) as stream:
+        chunks = list(stream)
+        answer = stream.result()
+    assert answer.speculation.rounds == len(chunks)
+    assert answer.speculation.rounds + answer.speculation.accepted_tokens == 20
+    assert answer.tokens_per_round == 20 / len(chunks) > 1
+
+
+def test_the_async_client_gives_what_the_blocking_one_does(pool):
+    async def ask():
+        async with specpool.AsyncClient(pool.address, model="tiny") as client:
+            streamed = "".join([chunk.text async for chunk in client.chat_stream(MESSAGES, **OPTIONS)])
+            return await client.chat(MESSAGES, **OPTIONS), streamed, await client.status()
+
+    answer, streamed, status = asyncio.run(ask())
+    assert answer == pool.client.chat(MESSAGES, **OPTIONS)
+    assert streamed == answer.text
+    assert (status.model, status.ready, len(status.workers)) == ("tiny", True, 2)
+
+
+def test_a_deadline_ends_the_request_on_the_server_too(slow):
+    with pytest.raises(specpool.DeadlineExceededError):
+        slow.client.generate("the fox", ignore_eos=True, timeout_s=0.3)
+    wait_until(slow.is_idle, timeout_s=8)  # the whole answer would take over 10 s
+
+
+def test_reading_a_cancelled_stream_raises(slow):
+    stream = slow.client.generate_stream("the fox", ignore_eos=True)
+    next(stream)
+    stream.cancel()
+    with pytest.raises(specpool.RequestCancelledError):
+        next(stream)
+    wait_until(slow.is_idle, timeout_s=8)
+
+
+def test_async_deadlines_and_cancellation(slow):
+    async def ask():
+        async with specpool.AsyncClient(slow.address) as client:
+            with pytest.raises(specpool.DeadlineExceededError):
+                await client.generate("the fox", ignore_eos=True, timeout_s=0.2)
+            with pytest.raises(TimeoutError):  # cancels the task
+                await asyncio.wait_for(client.generate("the fox", ignore_eos=True), 0.2)
+            await asyncio.to_thread(wait_until, slow.is_idle, 8)
+            stream = client.generate_stream("the fox", ignore_eos=True)
+            await anext(stream)
+            stream.cancel()
+            with pytest.raises(specpool.RequestCancelledError):
+                await anext(stream)
+            await asyncio.to_thread(wait_until, slow.is_idle, 8)
+
+    asyncio.run(ask())
+
+
+def test_a_full_gateway_says_so(slow):
+    with (
+        slow.client.generate_stream("one", ignore_eos=True) as one,
+        slow.client.generate_stream("two", ignore_eos=True) as two,
+    ):
+        next(one), next(two)
+        with pytest.raises(specpool.OverloadedError, match="--max-requests"):
+            slow.client.generate("three")
+    wait_until(slow.is_idle)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ("", {}, "empty"),
+        ([], {}, "empty"),
+        ([1] * 1024, {}, "too long"),
+        ("x" * 100_000, {}, "too long"),
+        ([1] * 1000, {"max_tokens": 25}, "context of 1024"),
+        ([VOCAB], {}, f"token id {VOCAB}"),
+        ([-1], {}, "token id -1"),
+        ([2**40], {}, "token ids"),
+        (b"bytes", {}, "token ids"),
+        ("\ud800", {}, "text"),
+        *(
+            ("fine", {name: value}, name)
+            for name, values in {
+                "max_tokens": [0, -1, 2**40, "ten"],
+                "temperature": [-0.1, math.nan, math.inf],
+                "top_k": [-2],
+                "top_p": [0, 1.1],
+                "min_p": [1.1],
+                "seed": [2**64],
+                "presence_penalty": [3],
+                "frequency_penalty": [-3],
+                "repetition_penalty": [0],
+                "logit_bias": [{VOCAB: 1}, {1: 101}, {1: math.nan}],
+                "stop": ["", ["a"] * 65],
+                "stop_token_ids": [[VOCAB]],
+                "logprobs": [21],
+                "speculation": [17, -1, "fast"],
+                "temprature": [1],
+            }.items()
+            for value in values
+        ),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_bad_input_names_its_cause(prompt, options, cause, pool):
+    with pytest.raises(specpool.InvalidRequestError, match=cause):
+        pool.client.generate(prompt, **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 5e-324}, {"temperature": 1e308}, {"top_p": 1e-300}, {"min_p": 1}, {"seed": -(2**63)}]
+)
+def test_extreme_values_within_range_work(options, pool):
+    assert len(pool.client.generate("the fox", **OPTIONS | options).token_ids) == 20
+
+
+def test_bad_chats_name_their_cause(pool, slow):
+    for messages, cause in [
+        ([], "empty"),
+        ([{"role": "user"}], "content"),
+        ([{"role": "", "content": "x"}], "role"),
+        ([{"role": "villain", "content": "x"}], "no such role"),
+    ]:
+        with pytest.raises(specpool.InvalidRequestError, match=cause):
+            pool.client.chat(messages)
+    with pytest.raises(specpool.InvalidRequestError, match="no chat template"):
+        slow.client.chat(MESSAGES)
+
+
+def test_an_unknown_model_is_named(pool):
+    with (
+        specpool.Client(pool.address, model="other") as client,
+        pytest.raises(specpool.ModelNotFoundError, match=r"'other'.*'tiny'"),
+    ):
+        client.generate("the fox")
+
+
+def test_an_absent_gateway_is_named():
+    address = f"127.0.0.1:{free_port()}"
+    with specpool.Client(address) as client, pytest.raises(specpool.UnavailableError, match=address):
+        client.generate("the fox")

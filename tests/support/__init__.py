@@ -1,0 +1,1 @@
+"""Models, processes and references that the tests share."""

@@ -1,0 +1,99 @@
+"""Tiny models with random weights, saved as real checkpoints."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB = 320
+EOS = 0
+CORPUS = "the quick brown fox jumps over the lazy dog while another one rests under these old trees and then there is"
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'villain' %}{{ raise_exception('no such role') }}{% endif %}"
+    "[{{ m.role }}]{{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 1024,
+}
+_GROUPED = _SIZES | {"num_key_value_heads": 2}
+_LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+TUNED = {
+    "llama3": ("llama", _GROUPED | {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **_LLAMA3_ROPE}}),
+    "smollm2": ("llama", _GROUPED | {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _GROUPED | {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}),
+    "qwen3": ("qwen3", _GROUPED | {"head_dim": 32}),
+    "mistral": ("mistral", _GROUPED | {"sliding_window": 20}),
+}
+GENERIC = {
+    "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4}),
+    "gpt_neox": ("gpt_neox", _SIZES),
+    "phi3": ("phi3", _GROUPED | {"original_max_position_embeddings": 1024}),
+    "gemma2": ("gemma2", _GROUPED | {"head_dim": 16, "sliding_window": 20, "attn_logit_softcapping": 2.0}),
+    "olmo2": ("olmo2", _GROUPED),
+}
+UNSUPPORTED = {
+    "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 1}),
+    "bloom": ("bloom", {"hidden_size": 32, "n_layer": 1, "n_head": 2}),
+}
+
+
+def tokenizer(corpus=CORPUS, template=TEMPLATE):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB, initial_alphabet=alphabet, special_tokens=["<|end|>"], show_progress=False
+    )
+    backend.train_from_iterator([corpus], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", chat_template=template)
+
+
+class TinyModels:
+    def __init__(self, root):
+        self._root = root
+        self._made = {}
+
+    def __call__(self, family="llama3", **options):
+        """The folder of a model. Equal arguments give the same folder."""
+        key = repr((family, sorted(options.items())))
+        if key not in self._made:
+            self._made[key] = self._root / f"{family}-{len(self._made)}"
+            _save(self._made[key], family, **options)
+        return self._made[key]
+
+    def draft(self, family="llama3", **options):
+        """A blurred copy of the same model, whose guesses are often right and often wrong."""
+        return self(family, blur=0.08, **options)
+
+
+def _save(folder, family, blur=0.0, dtype="bfloat16", eos=EOS, corpus=CORPUS, template=TEMPLATE, edit=None, **changes):
+    kind, settings = (TUNED | GENERIC | UNSUPPORTED)[family]
+    ids = {"vocab_size": VOCAB, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **ids | settings | changes))
+    with torch.no_grad():
+        for index, (name, weight) in enumerate(model.named_parameters()):
+            # Drawn row by row from a generator of its own, so that a longer vocabulary extends a shorter one.
+            values, noise = (_normal(weight.shape, 2 * index + extra) for extra in (0, 1))
+            values += blur * noise
+            is_scale = weight.dim() == 1 and "bias" not in name
+            weight.copy_(1 + 0.2 * values if is_scale else 0.2 * values)
+        if edit:
+            edit(model)
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos}))
+    tokenizer(corpus, template).save_pretrained(folder)
+
+
+def _normal(shape, seed):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def prompt(length, seed=0):
+    return torch.randint(1, VOCAB, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
