@@ -52,12 +52,23 @@ struct Tile {
   size_t ahead_step;
 };
 
+INLINE Bits high_halves(Bits both) {
+#ifdef __AVX512F__
+  return both & 0xffff0000;
+#else
+  // A full tile needs all 16 registers but one. Given the choice, compilers keep the mask in one and spill sums.
+  static constexpr Bits kMask = Bits{} + 0xffff0000;
+  asm("vpand %1, %0, %0" : "+x"(both) : "m"(kMask));
+  return both;
+#endif
+}
+
 // One vector of weights, for the even or the odd depth of a pair.
 template <class Weight>
 INLINE Vec load_weights(const Weight* pair, int odd, int half) {
   if constexpr (std::is_same_v<Weight, Bfloat16>) {
     const Bits both = read_as<Bits>(pair + half * kPanel);
-    return (Vec)(odd ? both & 0xffff0000 : both << 16);
+    return (Vec)(odd ? high_halves(both) : both << 16);
   } else {
     return load(pair + odd * kPanel + half * kLanes);
   }
@@ -76,6 +87,7 @@ INLINE void accumulate_pair(Vec (&sums)[kRows][kVectors], const Activation<Weigh
   } else {
     UNROLL for (int odd = 0; odd < 2; ++odd) {
       Vec w[kVectors];
+      if constexpr (kRegisters == 16) asm("" : "+r"(pair));  // load the pair again rather than keep it in registers
       UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load_weights(pair + v / 2 * panel_size, odd, v % 2);
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Vec one = splat(x[r * kChunk + odd]);
