@@ -12,7 +12,7 @@ test: .venv/dev.stamp .venv/generator/stamp
 	$(MAKE) --no-print-directory --jobs=2 lint pytest
 
 pytest: .venv/dev.stamp
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: .venv/dev.stamp .venv/generator/stamp
 	$(BIN)/ruff check .

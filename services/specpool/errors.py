@@ -59,5 +59,5 @@ class StartupError(SpecpoolError):
 
 
 def error_for(code: StatusCode, message: str) -> SpecpoolError:
-    kinds = (SpecpoolError, *SpecpoolError.__subclasses__())
+    kinds: tuple[type[SpecpoolError], ...] = (SpecpoolError, *SpecpoolError.__subclasses__())
     return next((kind for kind in kinds if kind.code is code), SpecpoolError)(message)

@@ -24,7 +24,8 @@ def start(folder, kernels="auto"):
         threads=1,
         max_model_len=None,
         kv_cache_bytes=1 << 20,
-        limits=BatchLimits(4, 64),
+        host_cache_bytes=None,
+        limits=BatchLimits(4, 64, 4),
     )
     return start_engine("target", settings)
 

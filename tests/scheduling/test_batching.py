@@ -16,14 +16,33 @@ def admit(scheduler, tokens, arrived_ms=0, computed=None):
 
 
 def test_a_long_prefill_is_chunked_around_running_requests():
-    scheduler = Scheduler(BlockManager(100), BatchLimits(8, 32))
+    scheduler = Scheduler(BlockManager(100), BatchLimits(8, 32, 8))
     prefilling, running = admit(scheduler, range(500)), admit(scheduler, [7] * 20, arrived_ms=1, computed=19)
     slots = scheduler.plan({prefilling: 0, running: 4}).slots
     assert [(slot.sequence, slot.count, slot.lookahead) for slot in slots] == [(running, 1, 4), (prefilling, 27, 0)]
 
 
+def test_those_that_have_waited_longest_fill_the_batch_and_prefills_come_on_top():
+    scheduler = Scheduler(BlockManager(100), BatchLimits(2, 64, 8))
+    running = [admit(scheduler, [age] * 5, arrived_ms=age, computed=4) for age in range(4)]
+    for sequence, ready_ms in zip(running, (30, 10, 40, 20), strict=True):
+        sequence.ready_ms = ready_ms
+    prefilling = admit(scheduler, range(40), arrived_ms=9)
+    slots = scheduler.plan(dict.fromkeys([*running, prefilling], 0)).slots
+    assert [slot.sequence for slot in slots] == [running[1], running[3], prefilling]
+
+
+def test_running_requests_cannot_starve_a_prefill():
+    scheduler = Scheduler(BlockManager(200), BatchLimits(64, 16, 64))
+    running = [admit(scheduler, [age] * 5, computed=4) for age in range(40)]
+    prefilling = admit(scheduler, range(100), arrived_ms=1)
+    slots = scheduler.plan(dict.fromkeys([*running, prefilling], 4)).slots
+    assert (slots[-1].sequence, slots[-1].count) == (prefilling, 2)
+    assert sum(slot.count + slot.lookahead for slot in slots) == 16
+
+
 def test_the_youngest_is_preempted_when_blocks_run_out():
-    scheduler = Scheduler(BlockManager(3), BatchLimits(8, 64))
+    scheduler = Scheduler(BlockManager(3), BatchLimits(8, 64, 8))
     old, middle, young = (admit(scheduler, [age] * 16, arrived_ms=age, computed=15) for age in range(3))
     old.computed = 16
     old.commit([9])
@@ -33,13 +52,13 @@ def test_the_youngest_is_preempted_when_blocks_run_out():
 
 
 def test_lookahead_shrinks_rather_than_preempting():
-    scheduler = Scheduler(BlockManager(1), BatchLimits(8, 64))
+    scheduler = Scheduler(BlockManager(1), BatchLimits(8, 64, 8))
     sequence = admit(scheduler, range(14), computed=13)
     assert scheduler.plan({sequence: 8}).slots[0].lookahead == 2
 
 
 def test_only_equal_prefixes_share_blocks():
-    scheduler = Scheduler(BlockManager(20), BatchLimits(8, 64))
+    scheduler = Scheduler(BlockManager(20), BatchLimits(8, 64, 8))
     first = admit(scheduler, range(50), computed=50)
     twin, other_start = admit(scheduler, [*range(40), 0]), admit(scheduler, [99, *range(1, 50)])
     assert (twin.computed, twin.blocks[:2]) == (32, first.blocks[:2])
@@ -48,7 +67,7 @@ def test_only_equal_prefixes_share_blocks():
 
 
 def test_a_cached_prefix_is_evicted_from_its_end():
-    scheduler = Scheduler(BlockManager(4), BatchLimits(8, 64))
+    scheduler = Scheduler(BlockManager(4), BatchLimits(8, 64, 8))
     scheduler.remove(admit(scheduler, range(50), computed=50))
     scheduler.remove(admit(scheduler, [99] * 20))
     assert admit(scheduler, range(50)).computed == 32

@@ -127,7 +127,7 @@ def test_a_dead_gateways_requests_are_cleared(tiny, deploy):
 
 def test_hanging_up_at_any_stage_frees_everything(tiny, deploy):
     pool = deploy(tiny())
-    pool.add_target("--max-batch-size=2", "--max-batch-tokens=8", patch=patches.slow_passes)
+    pool.add_target("--max-active-requests=2", "--max-batch-tokens=8", patch=patches.slow_passes)
     pool.add_draft(tiny.draft())
     decoding = pool.ready().client.generate_stream(prompt(4), ignore_eos=True)
     next(decoding)

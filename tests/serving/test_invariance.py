@@ -60,7 +60,7 @@ def test_the_prefix_cache_and_prefill_chunks_do_not_change_the_tokens(tiny, depl
 
 def test_preemption_does_not_change_the_tokens(tiny, deploy, alone):
     pool = deploy(tiny())
-    pool.add_target("--kv-cache-size=64KiB")  # 256 tokens
+    pool.add_target("--kv-cache-size=64KiB", "--draft-wait=0.05")  # 256 tokens
     pool.add_draft(tiny.draft(), "--kv-cache-size=64KiB")
     assert essence(pool.ready().together(REQUESTS)) == alone
     assert pool.total("preemptions", "target") > 0
@@ -70,9 +70,9 @@ def test_preemption_does_not_change_the_tokens(tiny, deploy, alone):
 def test_the_number_of_workers_does_not_change_the_tokens(drafts, targets, tiny, deploy, alone):
     pool = deploy(tiny())
     for index in range(targets):
-        pool.add_target("--max-batch-size=3" if targets > 1 else "--max-batch-size=12", f"--threads={1 + index}")
+        pool.add_target("--max-active-requests=3" if targets > 1 else "--max-batch-size=5", f"--threads={1 + index}")
     for _ in range(drafts):
-        pool.add_draft(tiny.draft(), "--max-batch-size=3")
+        pool.add_draft(tiny.draft(), "--max-active-requests=3")
     assert essence(pool.ready().together(REQUESTS)) == alone
     assert all(worker.rounds for worker in pool.workers())
 

@@ -22,7 +22,13 @@ from specpool.cli.main import main
 # Importing torch and transformers takes seconds, so processes are forked from one that has done only that.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["specpool.cli.workers", "specpool.cli.gateway", "specpool.engine.plain.model", "support.deployment"]
+    [
+        "specpool.cli.workers",
+        "specpool.cli.gateway",
+        "specpool.engine.plain.model",
+        "support.deployment",
+        "support.patches",
+    ]
 )
 _IDLE_KEYS = {"member", "role", "leases", "device", "turn", "bell"}
 
@@ -122,7 +128,8 @@ class Deployment:
         return self._add("draft", model, *flags, patch=patch)
 
     def _add(self, role, model, *flags, patch):
-        self._starting.append(self.start(role, model, "--threads=1", "--kv-cache-size=256MiB", *flags, patch=patch))
+        kv = [] if str(model).startswith("emulated:") else ["--kv-cache-size=256MiB"]
+        self._starting.append(self.start(role, model, "--threads=1", *kv, *flags, patch=patch))
         return self._starting[-1]
 
     def ready(self):

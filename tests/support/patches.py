@@ -1,9 +1,17 @@
 """Changes that a test makes inside a worker's process."""
 
+import functools
+import itertools
+import os
 import time
 
+from specpool.cli import workers
+from specpool.engine.kv import KvStore
 from specpool.engine.native.model import NativeModel
 from specpool.target import verifier
+from specpool.transfer import links
+from specpool.worker import mover
+from specpool_loadgen.baselines import Pinned, Restless
 
 
 def slow_passes():
@@ -26,3 +34,67 @@ def lenient_acceptance():
         return guess if plausible else honest(sampler, logits, tokens, guess)
 
     verifier.next_token = lenient
+
+
+def restless():
+    """Every request changes worker after every round."""
+    workers.Pooled = Restless
+
+
+def pinned():
+    workers.Pooled = Pinned
+
+
+def always_pull():
+    """A tiny model recomputes faster than any link can send."""
+    mover.worth_pulling = lambda *costs: True
+
+
+class Ring(Restless):
+    """Requests travel from each worker to the next, so each pulls from one neighbour and sends to the other."""
+
+    def admit(self, me, peers, offers):
+        ids = sorted([me.id, *(peer.id for peer in peers)])
+        before = ids[ids.index(me.id) - 1]
+        return super().admit(me, peers, [offer for offer in offers if offer.last_holder in ("", before)])
+
+
+def ring():
+    workers.Pooled = Ring
+
+
+def small_chunks():
+    links._CHUNK_BYTES = 1
+
+
+def signal_mid_transfer(number):
+    """The worker signals itself as it is about to send the third block of a transfer."""
+    gather, calls = KvStore.gather, itertools.count()
+
+    def interrupted(self, places, buffer):
+        if next(calls) == 2:
+            os.kill(os.getpid(), number)
+        gather(self, places, buffer)
+
+    KvStore.gather = interrupted
+
+
+def gate_transfers(path):
+    """Sending waits until the file exists."""
+    gather = KvStore.gather
+
+    def gated(self, places, buffer):
+        while not path.exists():
+            time.sleep(0.02)
+        gather(self, places, buffer)
+
+    KvStore.gather = gated
+
+
+def apply(*patches):
+    for patch in patches:
+        patch()
+
+
+def all_of(*patches):
+    return functools.partial(apply, *patches)

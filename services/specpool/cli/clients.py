@@ -16,7 +16,7 @@ from specpool.v1.common_pb2 import WorkerStatus
 def generate(args: Namespace) -> None:
     with Client(args.address, model=args.model) as client:
         prompt = _standard_input() if args.prompt is None else args.prompt
-        _print_answer(client.generate_stream(prompt, **_options(args)), args.stats)
+        _print_answer(_label(client, args), client.generate_stream(prompt, **_options(args)))
 
 
 def chat(args: Namespace) -> None:
@@ -27,7 +27,7 @@ def chat(args: Namespace) -> None:
             if not text.strip():
                 raise InvalidRequestError("the message is empty")
             question = {"role": "user", "content": text}
-            completion = _print_answer(client.chat_stream([*history, question], **_options(args)), args.stats)
+            completion = _print_answer(_label(client, args), client.chat_stream([*history, question], **_options(args)))
             history.extend([question, {"role": "assistant", "content": completion.text}])
 
         if args.message is not None or not sys.stdin.isatty():
@@ -52,11 +52,27 @@ def status(args: Namespace) -> None:
         print(json.dumps({"model": pool.model, "ready": pool.ready, "workers": workers}, indent=2))
         return
     print(f"{pool.model}: {'ready' if pool.ready else 'not ready'}")
-    rows = [("WORKER", "PID", "MODEL", "KERNELS", "WEIGHTS", "REQUESTS", "KV BLOCKS", "ROUNDS", "DRAFTED", "ACCEPTED")]
+    rows = [
+        (
+            "WORKER",
+            "PID",
+            "MODEL",
+            "KERNELS",
+            "WEIGHTS",
+            "REQUESTS",
+            "KV BLOCKS",
+            "PULLED",
+            "ROUNDS",
+            "DRAFTED",
+            "ACCEPTED",
+        )
+    ]
     rows += [_row(worker) for worker in pool.workers]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+    if any(worker.emulated_slowdown for worker in pool.workers):
+        print("These devices are emulated.")
 
 
 def _row(worker: WorkerStatus) -> Any:
@@ -68,6 +84,7 @@ def _row(worker: WorkerStatus) -> Any:
         worker.dtype if worker.quantization == "none" else worker.quantization,
         worker.active_requests,
         f"{worker.kv_blocks_in_use}/{worker.kv_blocks}",
+        worker.kv_blocks_received,
         worker.rounds,
         worker.drafted_tokens,
         worker.accepted_tokens if worker.role == "target" else "-",
@@ -80,7 +97,13 @@ def _options(args: Namespace) -> dict[str, Any]:
     return options | {"logit_bias": dict(args.logit_bias or ()), "timeout_s": args.timeout}
 
 
-def _print_answer(stream: Stream, with_stats: bool) -> Completion:
+def _label(client: Client, args: Namespace) -> str | None:
+    if not args.stats:
+        return None
+    return "emulated" if any(worker.emulated_slowdown for worker in client.status().workers) else "measured"
+
+
+def _print_answer(stats_label: str | None, stream: Stream) -> Completion:
     started = time.perf_counter()
     first = None
     with stream:
@@ -89,12 +112,13 @@ def _print_answer(stream: Stream, with_stats: bool) -> Completion:
             print(chunk.text, end="", flush=True)
         completion = stream.result()
     print(flush=True)
-    if with_stats and first:
+    if stats_label and first:
         tokens, figures = completion.usage.completion_tokens, completion.speculation
         print(
             f"{tokens} tokens; first after {first - started:.2f} s, then "
             f"{(tokens - 1) / (time.perf_counter() - first):.1f} a second; {completion.tokens_per_round:.2f} a round; "
-            f"{figures.accepted_tokens} of {figures.drafted_tokens} drafted accepted; seed {completion.seed}",
+            f"{figures.accepted_tokens} of {figures.drafted_tokens} drafted accepted; seed {completion.seed} "
+            f"({stats_label})",
             file=sys.stderr,
         )
     return completion

@@ -15,6 +15,8 @@ _COMMANDS = {
     "gateway": ("gateway", "gateway"),
     "draft": ("workers", "server"),
     "target": ("workers", "server"),
+    "profile": ("profile", "server"),
+    "bench": ("bench", "bench"),
     "generate": ("clients", None),
     "chat": ("clients", None),
     "status": ("clients", None),

@@ -5,7 +5,11 @@ from argparse import ArgumentParser
 from importlib.metadata import version
 
 from specpool.cli import values
+from specpool.cli.bench_flags import bench_flags
 from specpool.client.calls import DEFAULT_ADDRESS
+
+# By role: the most running requests in a pass, and the most tokens.
+BATCH_DEFAULTS = {"target": (32, 256), "draft": (128, 1024)}
 
 _count = values.whole_number(1)
 _port = values.whole_number(0, 65535)
@@ -23,6 +27,8 @@ def build_parser() -> ArgumentParser:
     _generate(command("generate", "Continue a prompt."))
     _chat(command("chat", "Answer one message, or hold a conversation."))
     _status(command("status", "List a pool's workers."))
+    bench_flags(command("bench", "Drive a deployment, and report its speed and latency."))
+    _profile(command("profile", "Measure this device's cost model, and write it to a file."))
     _gateway(command("gateway", "Run one gateway."))
     _draft(command("draft", "Run one draft worker."))
     _target(command("target", "Run one target worker."))
@@ -31,21 +37,36 @@ def build_parser() -> ArgumentParser:
 
 def _serve(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--target", required=True, metavar="MODEL", help="a Hugging Face name or a folder")
-    add("--draft", metavar="MODEL", help="a smaller model with the same tokenizer")
+    _pair_flags(parser, "a Hugging Face name, a folder, or emulated:PROFILE")
     add("--targets", type=_count, default=1, metavar="N", help="target workers (default 1)")
     add("--drafts", type=values.whole_number(0), metavar="M", help="draft workers (default 1 with --draft)")
     _speculation_flags(parser)
-    _engine_flags(parser, quantization="none")
-    add("--draft-quantization", choices=("auto", "none", "int8"), default="auto", help="auto: int8 on tuned kernels")
+    _name_flag(parser)
+    _engine_flags(parser, "target")
+    add("--draft-max-batch-size", type=_count, metavar="REQUESTS", help=f"default {BATCH_DEFAULTS['draft'][0]}")
+    add("--draft-max-batch-tokens", type=_count, metavar="TOKENS", help=f"default {BATCH_DEFAULTS['draft'][1]}")
+    _transfer_flag(parser)
     _gateway_flags(parser)
     _pool_flags(parser, redis_help="a Redis to use (default: start a private one)", needs_redis=False)
+
+
+def _profile(parser: ArgumentParser) -> None:
+    _pair_flags(parser, "a Hugging Face name or a folder")
+    parser.add_argument("--output", "-o", required=True, metavar="FILE", help="JSON, for emulated:FILE")
+    _engine_flags(parser, "target")
+
+
+def _pair_flags(parser: ArgumentParser, target_help: str) -> None:
+    add = parser.add_argument
+    add("--target", required=True, metavar="MODEL", help=target_help)
+    add("--draft", metavar="MODEL", help="a smaller model with the same tokenizer")
+    add("--draft-quantization", choices=("auto", "none", "int8"), default="auto", help="auto: int8 on tuned kernels")
 
 
 def _gateway(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", "--target", required=True, help="the target model, for its tokenizer and chat template")
-    add("--served-model-name", metavar="NAME", help="the name that clients use (default: MODEL)")
+    _name_flag(parser)
     _gateway_flags(parser)
     for role in ("targets", "drafts"):
         add(f"--wait-for-{role}", type=values.whole_number(0), default=0, metavar="N", help="before first being ready")
@@ -53,18 +74,21 @@ def _gateway(parser: ArgumentParser) -> None:
 
 
 def _draft(parser: ArgumentParser) -> None:
-    _worker_flags(parser, "--draft", quantization="auto")
+    _worker_flags(parser, "draft")
 
 
 def _target(parser: ArgumentParser) -> None:
-    _worker_flags(parser, "--target", quantization="none")
+    _worker_flags(parser, "target")
     _speculation_flags(parser)
 
 
-def _worker_flags(parser: ArgumentParser, alias: str, quantization: str) -> None:
+def _worker_flags(parser: ArgumentParser, role: str) -> None:
     add = parser.add_argument
-    add("--model", alias, required=True, help="a Hugging Face name or a folder")
-    _engine_flags(parser, quantization)
+    add("--model", f"--{role}", required=True, help="a Hugging Face name, a folder, or emulated:PROFILE")
+    _name_flag(parser)
+    _engine_flags(parser, role)
+    _transfer_flag(parser)
+    add("--advertise-host", metavar="ADDRESS", help="what peers connect to (default: --host, or this machine's)")
     add("--grpc-port", type=_port, default=0, metavar="PORT", help="default: any free port")
     add("--shared-device", metavar="NAME", help="workers that give the same name take turns, each on all the cores")
     _pool_flags(parser)
@@ -76,15 +100,26 @@ def _speculation_flags(parser: ArgumentParser) -> None:
     add("--draft-wait", type=values.seconds, default=0.5, metavar="SECONDS", help="for a draft (default 0.5)")
 
 
-def _engine_flags(parser: ArgumentParser, quantization: str) -> None:
+def _name_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--served-model-name", metavar="NAME", help="in the API and in status (default: MODEL)")
+
+
+def _transfer_flag(parser: ArgumentParser) -> None:
+    summary = "how long a peer may be silent before its KV is recomputed (default 5)"
+    parser.add_argument("--transfer-timeout", type=values.seconds, default=5.0, metavar="SECONDS", help=summary)
+
+
+def _engine_flags(parser: ArgumentParser, role: str) -> None:
     add = parser.add_argument
-    add("--served-model-name", metavar="NAME", help="the model's name in the API and in status (default: MODEL)")
+    quantization, (size, tokens) = "auto" if role == "draft" else "none", BATCH_DEFAULTS[role]
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto", help="of weights and KV")
     add("--quantization", choices=sorted({quantization, "none", "int8"}), default=quantization, help="of weights")
     add("--max-model-len", type=values.whole_number(2), metavar="TOKENS", help="prompt plus answer")
     add("--kv-cache-size", type=values.size, metavar="SIZE", help="the most for a worker, such as 2GiB")
-    add("--max-batch-size", type=_count, default=32, metavar="REQUESTS", help="that a worker holds (default 32)")
-    add("--max-batch-tokens", type=_count, default=256, metavar="TOKENS", help="in one pass (default 256)")
+    add("--host-cache-size", type=values.size_or_zero, metavar="SIZE", help="for KV that does not fit on the device")
+    add("--max-batch-size", type=_count, metavar="REQUESTS", help=f"in one pass, beside prefills (default {size})")
+    add("--max-batch-tokens", type=_count, metavar="TOKENS", help=f"in one pass (default {tokens})")
+    add("--max-active-requests", type=_count, metavar="N", help="that a worker keeps KV for (default 8 batches)")
     add("--kernels", choices=("auto", "avx512-bf16", "avx512", "avx2", "torch"), default="auto")
     add("--threads", type=values.whole_number(1, 1024), metavar="N", help="default: the cores, within any CPU quota")
 

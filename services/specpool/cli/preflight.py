@@ -8,6 +8,7 @@ from specpool.errors import StartupError
 from specpool.host.ports import listen
 from specpool.host.resources import free_memory_bytes
 from specpool.models.checkpoint import Checkpoint, fetch_weights, open_checkpoint
+from specpool.models.emulated import Emulation, is_emulated
 from specpool.models.tokenizer import Tokenizer, tokenizer_mismatch
 from specpool.pool.scripts import PoolAddress, check_redis
 from specpool.scheduling.memory import ACTIVATION_BYTES, PROCESS_BYTES, kv_budget
@@ -18,7 +19,7 @@ class Launch:
     target: Checkpoint
     draft: Checkpoint | None
     drafts: int
-    kv_cache_bytes: int  # for each worker
+    kv_cache_bytes: int | None  # for each worker
     http_port: int
     grpc_port: int
 
@@ -44,6 +45,11 @@ def preflight(args: Namespace) -> Launch:
     if draft and Tokenizer(draft).id != Tokenizer(target).id:
         raise tokenizer_mismatch(args.draft, args.target)
 
+    if is_emulated(args.target):
+        Emulation(args.target)
+        if draft:
+            Emulation(args.draft).stage("draft")
+        return Launch(target, draft, drafts, args.kv_cache_size, *ports)
     fetch_weights(args.target, target)
     fixed = {f"the weights of {target.name}": args.targets * target.weight_bytes(args.dtype, args.quantization)}
     if draft:
@@ -52,6 +58,8 @@ def preflight(args: Namespace) -> Launch:
         fixed["the draft's"] = drafts * draft.weight_bytes("auto", args.draft_quantization)
     workers = args.targets + drafts
     fixed["the processes themselves"] = workers * (PROCESS_BYTES + ACTIVATION_BYTES)
+    if args.host_cache_size:
+        fixed["--host-cache-size"] = workers * args.host_cache_size
     # Decided here, as workers that start together would each count the same free memory as their own.
     budget = kv_budget(free_memory_bytes(), fixed, workers, args.kv_cache_size)
     return Launch(target, draft, drafts, budget, *ports)

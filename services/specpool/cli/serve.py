@@ -17,6 +17,8 @@ from specpool.client.sync import Client
 from specpool.errors import SpecpoolError, StartupError
 from specpool.host.ports import join_address, reachable_host
 from specpool.host.resources import usable_cores
+from specpool.models.checkpoint import Checkpoint
+from specpool.models.emulated import is_emulated
 from specpool.pool.scripts import PoolAddress, check_redis
 
 logger = logging.getLogger(__name__)
@@ -63,22 +65,29 @@ def _start_pool(supervisor: Supervisor, args: Namespace, launch: Launch, redis_u
         words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
         supervisor.start(command, [sys.executable, "-P", "-m", "specpool", command, *words], environment)
 
-    target = {"model": launch.target.folder, "served_model_name": launch.target.name}
+    target = {"model": _source(args.target, launch.target), "served_model_name": launch.target.name}
     ports = {"http_port": launch.http_port, "grpc_port": launch.grpc_port}
     awaited = {"wait_for_targets": args.targets, "wait_for_drafts": launch.drafts}
     start("gateway", "host", "max_requests", "outage_timeout", **target, **ports, **awaited)
 
     # Memory bandwidth is per core, so workers that would share cores are faster taking turns on all of them.
     crowded = not args.threads or args.threads * (args.targets + launch.drafts) > usable_cores()
-    device = f"cpu-{secrets.token_hex(4)}" if crowded else None
+    device = f"cpu-{secrets.token_hex(4)}" if crowded and not is_emulated(args.target) else None
     worker = {"kv_cache_size": launch.kv_cache_bytes, "shared_device": device}
-    engine = ("max_model_len", "max_batch_size", "max_batch_tokens", "threads", "kernels")
+    engine = ("max_model_len", "host_cache_size", "threads", "kernels", "transfer_timeout")
+    own = ("dtype", "quantization", "max_batch_size", "max_batch_tokens", "max_active_requests")
     for _ in range(args.targets):
-        start("target", *engine, "dtype", "quantization", "speculation", "draft_wait", **target, **worker)
+        start("target", *engine, *own, "speculation", "draft_wait", **target, **worker)
     if launch.draft:
-        draft = {"model": launch.draft.folder, "served_model_name": launch.draft.name}
+        draft = {"model": _source(args.draft, launch.draft), "served_model_name": launch.draft.name}
+        draft |= {"max_batch_size": args.draft_max_batch_size, "max_batch_tokens": args.draft_max_batch_tokens}
         for _ in range(launch.drafts):
             start("draft", *engine, quantization=args.draft_quantization, **draft, **worker)
+
+
+def _source(model: str, checkpoint: Checkpoint) -> str:
+    """The folder rather than a hub name, so that every process loads the same revision."""
+    return model if is_emulated(model) else str(checkpoint.folder)
 
 
 def _wait(supervisor: Supervisor, what: str, timeout_s: float, is_ready: Callable[[], bool]) -> None:

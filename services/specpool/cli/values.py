@@ -35,6 +35,17 @@ def size(text: str) -> int:
     raise ArgumentTypeError(f"expected a size such as 512MiB or 4GiB, not {text!r}")
 
 
+def size_or_zero(text: str) -> int:
+    return 0 if text == "0" else size(text)
+
+
+def positive(text: str) -> float:
+    try:
+        return seconds(text)
+    except ArgumentTypeError:
+        raise ArgumentTypeError(f"expected a number above 0, not {text!r}") from None
+
+
 def speculation(text: str) -> int | str:
     if text in ("auto", "off"):
         return text

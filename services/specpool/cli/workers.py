@@ -4,39 +4,38 @@ import asyncio
 import gc
 from argparse import Namespace
 
+from specpool.cli.engine_settings import engine_settings
 from specpool.draft.service import serve_draft
-from specpool.host.ports import listen
+from specpool.host.ports import advertised_host, listen
 from specpool.pool.scripts import PoolAddress
-from specpool.scheduling.batching import BatchLimits
+from specpool.scheduling.placement import Policy, Pooled
 from specpool.scheduling.speculation import DEFAULT_K
 from specpool.target.service import serve_target
-from specpool.worker.server import Placement
-from specpool.worker.setup import Engine, EngineSettings, start_engine
+from specpool.worker.server import Site
+from specpool.worker.setup import Engine, start_engine
 
 
-def draft(args: Namespace) -> None:
-    asyncio.run(serve_draft(*_start(args)))
+def draft(args: Namespace, policy: Policy | None = None) -> None:
+    asyncio.run(serve_draft(*_start(args, policy)))
 
 
-def target(args: Namespace) -> None:
+def target(args: Namespace, policy: Policy | None = None) -> None:
     pool_k = {"auto": DEFAULT_K, "off": 0}.get(args.speculation, args.speculation)
-    asyncio.run(serve_target(*_start(args), pool_k, args.draft_wait))
+    asyncio.run(serve_target(*_start(args, policy), pool_k, args.draft_wait))
 
 
-def _start(args: Namespace) -> tuple[Engine, Placement]:
-    placement = Placement(PoolAddress(args.redis_url, args.pool), args.host, args.grpc_port, args.shared_device)
-    listen(args.host, args.grpc_port, "--grpc-port").close()
-    settings = EngineSettings(
-        source=args.model,
-        name=args.served_model_name,
-        dtype=args.dtype,
-        quantization=args.quantization,
-        kernels=args.kernels,
-        threads=args.threads,
-        max_model_len=args.max_model_len,
-        kv_cache_bytes=args.kv_cache_size,
-        limits=BatchLimits(args.max_batch_size, args.max_batch_tokens),
+def _start(args: Namespace, policy: Policy | None) -> tuple[Engine, Site]:
+    site = Site(
+        pool=PoolAddress(args.redis_url, args.pool),
+        host=args.host,
+        port=args.grpc_port,
+        advertised_host=args.advertise_host or advertised_host(args.host),
+        device=args.shared_device,
+        transfer_timeout_s=args.transfer_timeout,
+        policy=policy or Pooled(),
     )
-    engine = start_engine(args.command, settings)
+    listen(args.host, args.grpc_port, "--grpc-port").close()
+    listen(site.advertised_host, 0, "--advertise-host").close()
+    engine = start_engine(args.command, engine_settings(args, args.command, args.model, args.served_model_name))
     gc.freeze()  # a full collection over torch's and transformers' objects would stall a round
-    return engine, placement
+    return engine, site

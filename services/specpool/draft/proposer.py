@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from specpool.engine.model import Logits, Model, Segment
+from specpool.engine.model import Logits, Segment
 from specpool.engine.sampling import BadLogitsError, log_normalizer
+from specpool.engine.timing import TimedModel
 from specpool.pool import updates
 from specpool.pool.prefix import Progress
-from specpool.pool.worker_side import Claim
+from specpool.pool.replies import Claim
 from specpool.scheduling.batching import Slot
 from specpool.v1.common_pb2 import Proposal, WorkerStatus
-from specpool.worker.job import Job
+from specpool.worker.job import Job, Situation
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ Draft = Proposal | Declined
 
 
 class Proposer:
-    def __init__(self, model: Model, max_length: int) -> None:
+    def __init__(self, model: TimedModel, max_length: int) -> None:
         self._model = model
         self._max_length = max_length
 
@@ -69,7 +70,9 @@ class Proposer:
     def failure(self, message: str) -> Draft:
         return Declined(message)
 
-    def update(self, request_id: str, job: Job, progress: Progress, outcome: Draft) -> updates.Update:
+    def update(
+        self, request_id: str, job: Job, progress: Progress, outcome: Draft, situation: Situation
+    ) -> updates.Update:
         if isinstance(outcome, Declined):
             return updates.hand_back("decline", request_id, progress.prefix)
         return updates.propose(request_id, progress.prefix, outcome)

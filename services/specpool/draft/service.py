@@ -9,7 +9,7 @@ from specpool.rpc import Context, errors_as_status
 from specpool.v1.common_pb2 import Proposal
 from specpool.v1.worker_pb2 import ProposeRequest
 from specpool.v1.worker_pb2_grpc import DraftServicer, add_DraftServicer_to_server
-from specpool.worker.server import Placement, WorkerServer
+from specpool.worker.server import Site, WorkerServer
 from specpool.worker.setup import Engine
 
 # The caller's target may have ids that the draft lacks, so any id that is not negative is let through.
@@ -32,6 +32,6 @@ class DraftService(DraftServicer):
         return draft
 
 
-async def serve_draft(engine: Engine, placement: Placement) -> None:
-    worker = WorkerServer(engine, Proposer(engine.model, engine.status.max_model_len), placement)
+async def serve_draft(engine: Engine, site: Site) -> None:
+    worker = WorkerServer(engine, Proposer(engine.model, engine.status.max_model_len), site)
     await worker.serve(partial(add_DraftServicer_to_server, DraftService(worker)))

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from specpool.engine.kv import KvStore
+
 Logits = NDArray[np.float32]
 
 
@@ -25,7 +27,7 @@ class Model(Protocol):
     vocab_size: int
     block_bytes: int
 
-    def allocate_kv(self, blocks: int) -> None: ...
+    def allocate_kv(self, blocks: int, host_blocks: int = 0) -> KvStore: ...
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
         """Writes the tokens' KV, and returns logits as [rows, vocab_size], valid until the next call."""

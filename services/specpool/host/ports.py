@@ -14,6 +14,17 @@ def reachable_host(host: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
+def advertised_host(host: str) -> str:
+    """The address by which other machines reach a server that listens on `host`. A pod's name may not resolve there."""
+    if host not in ("0.0.0.0", "::"):
+        return host
+    try:
+        family = socket.AF_INET if host == "0.0.0.0" else socket.AF_UNSPEC
+        return str(socket.getaddrinfo(socket.gethostname(), None, family)[0][4][0])
+    except OSError as error:
+        raise StartupError(f"cannot find this machine's address ({error}); set --advertise-host") from error
+
+
 def listen(host: str, port: int, flag: str) -> socket.socket:
     """Also serves to find a busy port before minutes go into loading models."""
     try:

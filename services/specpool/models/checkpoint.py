@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from specpool.errors import StartupError
+from specpool.models.emulated import Emulation, is_emulated, stand_in_folder
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -88,8 +89,11 @@ class Checkpoint:
 
 
 def open_checkpoint(source: str, name: str | None = None) -> Checkpoint:
-    """Opens a folder, or a hub model with everything but its weights."""
-    folder = _locate(source, ["*.json", "*.txt", "*.model", "*.jinja"])
+    """Opens a folder, a hub model with everything but its weights, or the stand-in for an emulated device's model."""
+    if is_emulated(source):
+        folder, name = stand_in_folder(), name or Emulation(source).name
+    else:
+        folder = _locate(source, ["*.json", "*.txt", "*.model", "*.jinja"])
     if not (folder / "config.json").exists():
         raise StartupError(f"{source} has no config.json, so it is not a transformers model")
     try:

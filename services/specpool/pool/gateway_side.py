@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgpack
 import redis.asyncio
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from specpool.errors import UnavailableError
-from specpool.pool.prefix import Prefix, pack_tokens
+from specpool.pool.prefix import Prefix, marks, pack_tokens
 from specpool.pool.scripts import BLOCK_S, SOCKET_TIMEOUT_S, SOURCES, PoolAddress, reaching_redis
 from specpool.v1.common_pb2 import WorkerStatus
 from specpool.v1.pool_pb2 import Commit, RequestSpec
@@ -63,6 +64,9 @@ class GatewayPool:
             spec=spec.SerializeToString(),
             tokens=pack_tokens(tokens),
             speculation=spec.sampling.speculation if spec.sampling.HasField("speculation") else None,
+            prompt_length=spec.prompt_length,
+            final_length=spec.prompt_length + spec.sampling.max_tokens,
+            marks=marks(tokens),
             age_ms=int(age_s * 1000),
             **prefix._asdict(),
         )
@@ -74,7 +78,7 @@ class GatewayPool:
 
     async def incarnations(self) -> dict[str, int]:
         """What the pool has of this gateway's requests."""
-        return {name.decode(): incarnation for name, incarnation in await self._call("audit")}
+        return dict(msgpack.unpackb(await self._call("audit")))
 
     async def read_commits(self) -> list[Commit]:
         """Blocks for a while if there are none."""

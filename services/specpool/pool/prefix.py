@@ -5,6 +5,10 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from specpool.scheduling.blocks import BLOCK_TOKENS
+
+_MARK_FIELDS = 4096
+
 
 class Prefix(NamedTuple):
     """A length alone would not do: a GPU may regenerate lost tokens differently."""
@@ -30,6 +34,24 @@ class Progress:
     def extend(self, tokens: Sequence[int]) -> None:
         self._length += len(tokens)
         self._hasher.update(pack_tokens(tokens))
+
+
+def marks(tokens: Sequence[int]) -> dict[str, list[object]]:
+    """Hashes of a few prefixes, each about a quarter longer than the last, for finding a worker that has cached one.
+
+    A worker's record keeps the marks of the requests that it has taken, each in the field that its hash picks. New
+    marks overwrite old ones, which bounds the record. They are hints: a wrong one costs only a recompute.
+    """
+    found: dict[str, list[object]] = {"lengths": [], "fields": [], "digests": []}
+    progress, blocks = Progress(0), 2
+    while blocks * BLOCK_TOKENS < len(tokens):
+        progress.extend(tokens[progress.prefix.length : blocks * BLOCK_TOKENS])
+        _, length, digest = progress.prefix
+        found["lengths"].append(length)
+        found["fields"].append(f"mark{int.from_bytes(digest) % _MARK_FIELDS}")
+        found["digests"].append(digest)
+        blocks += max(blocks // 4, 1)
+    return found
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:

@@ -26,7 +26,7 @@ def _source(name: str) -> str:
     return "\n".join((Path(__file__).parent / "lua" / f"{part}.lua").read_text() for part in parts)
 
 
-_NAMES = ("join", "leave", "heartbeat", "wake", "submit", "remove", "audit", "claim", "report")
+_NAMES = ("join", "leave", "heartbeat", "wake", "submit", "remove", "audit", "claim", "report", "offers", "adopt")
 SOURCES = {name: _source(name) for name in _NAMES}
 _DIGESTS = {name: hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest() for name, source in SOURCES.items()}
 

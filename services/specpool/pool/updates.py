@@ -12,9 +12,12 @@ from specpool.v1.pool_pb2 import Commit
 class Update:
     fields: dict[str, object]
     ends_hold: bool  # the worker has no more use for the request
+    goes_on: bool = False  # the worker runs the next round without claiming it
 
 
-def commit(request_id: str, before: Prefix, after: Prefix, event: Commit, k: int, draft_wait_s: float) -> Update:
+def commit(
+    request_id: str, before: Prefix, after: Prefix, event: Commit, *, k: int, draft_wait_s: float, goes_on: bool
+) -> Update:
     """Stamps `event` with the prefix that it continues. `k` is how many tokens to draft next."""
     event.request_id, event.incarnation, event.length, event.hash = request_id, *before
     finished = bool(event.finish_reason or event.error)
@@ -24,9 +27,10 @@ def commit(request_id: str, before: Prefix, after: Prefix, event: Commit, k: int
         "event": event.SerializeToString(),
         "finished": finished,
         "k": k,
+        "goes_on": goes_on,
         "draft_wait_ms": int(draft_wait_s * 1000),
     }
-    return Update(fields, ends_hold=finished)
+    return Update(fields, ends_hold=finished, goes_on=goes_on)
 
 
 def propose(request_id: str, prefix: Prefix, proposal: Proposal) -> Update:
@@ -34,9 +38,14 @@ def propose(request_id: str, prefix: Prefix, proposal: Proposal) -> Update:
     return Update(_about("propose", request_id, prefix) | {"proposal": packed}, ends_hold=False)
 
 
-def hand_back(kind: Literal["again", "release", "decline"], request_id: str, prefix: Prefix) -> Update:
-    """again: to this worker's own queue. release: to any worker. decline: no draft worker need try."""
-    return Update(_about(kind, request_id, prefix), ends_hold=kind != "again")
+def hand_back(kind: Literal["release", "decline"], request_id: str, prefix: Prefix) -> Update:
+    """release: to any worker. decline: no draft worker need try."""
+    return Update(_about(kind, request_id, prefix), ends_hold=True)
+
+
+def take_over(request_id: str, prefix: Prefix) -> Update:
+    """The KV of a request that another worker holds has landed here."""
+    return Update(_about("take_over", request_id, prefix), ends_hold=False)
 
 
 def _about(kind: str, request_id: str, prefix: Prefix) -> dict[str, object]:

@@ -4,38 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgpack
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from specpool.errors import UnavailableError
-from specpool.pool.prefix import Prefix, unpack_tokens
+from specpool.pool import replies
+from specpool.pool.replies import Claim, Grant
 from specpool.pool.scripts import BLOCK_S, SOCKET_TIMEOUT_S, SOURCES, PoolAddress, reaching_redis
 from specpool.pool.updates import Update
-from specpool.scheduling.batching import Room
 from specpool.scheduling.blocks import BLOCK_TOKENS
-from specpool.v1.common_pb2 import Proposal, WorkerStatus
-from specpool.v1.pool_pb2 import RequestSpec
-
-
-@dataclass(frozen=True)
-class Claim:
-    request_id: str
-    prefix: Prefix
-    arrived_ms: int
-    spec: RequestSpec | None  # only when the worker did not hold the request
-    tokens: list[int]  # those that the worker does not know yet
-    k: int  # for drafts
-    proposal: Proposal  # for targets: the latest draft, which may be stale or empty
-
-
-@dataclass(frozen=True)
-class Grant:
-    dropped: list[str]  # requests to forget, before taking the claims
-    claims: list[Claim]
-    has_turn: bool  # the device is this worker's until its next exchange
-    wait_s: float  # without the turn: when something will next fall due
+from specpool.scheduling.placement import Load, Move, Offer
+from specpool.v1.common_pb2 import WorkerStatus
 
 
 @dataclass(frozen=True)
@@ -43,12 +23,11 @@ class Membership:
     id: str
     role: str
     device: str  # workers that name the same device take turns
-    max_length: int
     pool_k: int  # what a target drafts for requests that leave it to the pool
 
 
 class WorkerPool:
-    """One thread may call `exchange`; any thread may call the rest."""
+    """One thread at a time may call `exchange`, `offers` and `adopt`; any thread may call the rest."""
 
     def __init__(self, address: PoolAddress, member: Membership) -> None:
         self._address = address
@@ -85,30 +64,40 @@ class WorkerPool:
         self._call("wake")
 
     def exchange(
-        self, updates: Sequence[Update], status: WorkerStatus, room: Room, *, wait_s: float, wants_turn: bool = False
+        self,
+        updates: Sequence[Update],
+        status: WorkerStatus,
+        load: Load,
+        *,
+        seats: int,
+        wait_s: float = 0,
+        wants_turn: bool = False,
     ) -> Grant:
-        """Reports the last batch, waits up to `wait_s` for the bell, and claims the next batch, in one round trip.
+        """Reports the last batch, waits up to `wait_s` for the bell, and claims up to `seats`, in one round trip.
 
         Redis runs the claim the moment that the bell rings, so a waiting worker wakes with its work in hand.
         """
-        member = self._member
-        fields = [update.fields for update in updates]
-        commands = [self._address.command("report", member.id, updates=fields, status=status.SerializeToString())]
-        if wait_s > 0:
-            commands.append(("BLPOP", self._bell, max(min(wait_s, BLOCK_S), 0.002)))  # 0 would wait for ever
-        commands.append(
-            self._address.command(
-                "claim",
-                member.id,
-                requests=max(room.requests, 0),
-                kv_blocks=room.kv_blocks,
-                prefill_tokens=room.prefill_tokens,
-                block_tokens=BLOCK_TOKENS,
-                max_length=member.max_length,
-                pool_k=member.pool_k,
-                wants_turn=wants_turn,
-            )
+        report = self._command(
+            "report",
+            updates=[update.fields for update in updates],
+            status=status.SerializeToString(),
+            load=replies.pack_load(load),
+            room_tokens=load.room.kv_blocks * BLOCK_TOKENS if load.room.requests > 0 else 0,
         )
+        wait = [("BLPOP", self._bell, max(min(wait_s, BLOCK_S), 0.002))] if wait_s > 0 else []  # 0 is for ever
+        claim = self._command("claim", seats=max(seats, 0), wants_turn=wants_turn)
+        return replies.grant(self._pipeline(report, *wait, claim))
+
+    def offers(self, count: int, holder: str | None = None) -> list[Offer]:
+        """The oldest requests that nobody holds, or the youngest of another worker's."""
+        return replies.offers(self._pipeline(self._command("offers", count=count, holder=holder)))
+
+    def adopt(self, moves: Sequence[Move]) -> list[Claim]:
+        """Returns the moves that were still possible."""
+        wanted = [{"id": move.request_id, "holder": move.holder, "floor": move.floor} for move in moves]
+        return replies.claims(self._pipeline(self._command("adopt", moves=wanted, pool_k=self._member.pool_k)))
+
+    def _pipeline(self, *commands: tuple[Any, ...]) -> bytes:
         with reaching_redis():
             try:
                 self._connection.send_packed_command(self._connection.pack_commands(commands))
@@ -118,31 +107,11 @@ class WorkerPool:
                 raise
         if not reply:
             raise UnavailableError("the pool no longer lists this worker: its lease ran out, or Redis lost its data")
-        dropped, claims, has_turn, wait_ms = msgpack.unpackb(reply, raw=True)
-        return Grant([name.decode() for name in dropped], [_claim(*row) for row in claims], has_turn, wait_ms / 1000)
+        return bytes(reply)
+
+    def _command(self, script: str, **args: object) -> tuple[Any, ...]:
+        return self._address.command(script, self._member.id, **args)
 
     def _call(self, script: str, **args: object) -> Any:
         with reaching_redis():
-            return self._redis.execute_command(*self._address.command(script, self._member.id, **args))  # type: ignore[no-untyped-call]
-
-
-def _claim(
-    request_id: bytes,
-    incarnation: int,
-    length: int,
-    token_hash: bytes,
-    arrived_ms: int,
-    spec: bytes,
-    tokens: bytes,
-    k: int,
-    proposal: bytes,
-) -> Claim:
-    return Claim(
-        request_id.decode(),
-        Prefix(incarnation, length, token_hash),
-        arrived_ms,
-        RequestSpec.FromString(spec) if spec else None,
-        unpack_tokens(tokens),
-        k,
-        Proposal.FromString(proposal),
-    )
+            return self._redis.execute_command(*self._command(script, **args))  # type: ignore[no-untyped-call]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from specpool.scheduling.blocks import BLOCK_TOKENS, BlockManager, blocks_for
 from specpool.scheduling.sequence import Sequence
@@ -9,13 +10,13 @@ from specpool.scheduling.sequence import Sequence
 
 @dataclass(frozen=True)
 class BatchLimits:
-    max_requests: int
-    max_tokens: int
+    batch_size: int  # running requests in one pass; prefills come on top
+    max_tokens: int  # in one pass
+    max_requests: int  # whose KV the worker keeps
 
 
-@dataclass(frozen=True)
-class Room:
-    """What a worker can take on. It takes the oldest waiting sequences, and stops at the first that does not fit."""
+class Room(NamedTuple):
+    """What a worker can take on."""
 
     requests: int
     kv_blocks: int
@@ -23,6 +24,9 @@ class Room:
 
     def fits(self, length: int) -> bool:
         return self.requests > 0 and self.prefill_tokens > 0 and blocks_for(length) <= self.kv_blocks
+
+    def after(self, length: int, prefill_tokens: int) -> "Room":
+        return Room(self.requests - 1, self.kv_blocks - blocks_for(length) - 1, self.prefill_tokens - prefill_tokens)
 
 
 NO_ROOM = Room(0, 0, 0)
@@ -49,8 +53,7 @@ class Plan:
 class Scheduler:
     def __init__(self, blocks: BlockManager, limits: BatchLimits) -> None:
         self.blocks = blocks
-        self.cached_tokens = 0
-        self._limits = limits
+        self.limits = limits
         self._resident: dict[Sequence, None] = {}
 
     @property
@@ -60,15 +63,16 @@ class Scheduler:
     def room(self) -> Room:
         # One spare block for each resident keeps a newcomer from being preempted as soon as it has been prefilled.
         return Room(
-            requests=self._limits.max_requests - len(self._resident),
+            requests=self.limits.max_requests - len(self._resident),
             kv_blocks=self.blocks.available - len(self._resident),
-            prefill_tokens=self._limits.max_tokens - sum(s.pending for s in self._resident if _prefilling(s)),
+            prefill_tokens=self.limits.max_tokens
+            - sum(s.pending - s.awaited for s in self._resident if is_prefilling(s)),
         )
 
     def admit(self, sequence: Sequence) -> None:
         """Reserves blocks for all known tokens if it can, so that later arrivals cannot starve a long prefill."""
         self._resident[sequence] = None
-        self.cached_tokens += self.blocks.reuse_prefix(sequence)
+        self.blocks.reuse_prefix(sequence)
         self.blocks.grow(sequence, len(sequence.tokens))
 
     def remove(self, sequence: Sequence) -> None:
@@ -76,20 +80,31 @@ class Scheduler:
         self._resident.pop(sequence, None)
 
     def plan(self, wanted: Mapping[Sequence, int]) -> Plan:
-        """`wanted` maps each sequence that is ready to the lookahead that it would like."""
-        preempted: list[Sequence] = []
-        for sequence in sorted(wanted, key=_age):
-            if sequence in self._resident:
-                self.cached_tokens += self.blocks.reuse_prefix(sequence)
-                preempted += self._make_room(sequence)
-        ready = sorted((s for s in wanted if s in self._resident), key=lambda s: (_prefilling(s), _age(s)))
+        """`wanted` maps each sequence that is ready to the lookahead that it would like.
 
-        # Running sequences come first and share the lookahead evenly, but leave half of what is spare to prefills.
-        running = [sequence for sequence in ready if not _prefilling(sequence)]
-        spare = max(self._limits.max_tokens - sum(sequence.pending for sequence in running), 0)
-        share = spare // (1 if len(running) == len(ready) else 2) // max(sum(wanted[s] > 0 for s in running), 1)
+        Those that have waited longest go first, and prefills always get a part of the pass, so nothing starves.
+        """
+        for sequence in wanted:
+            self.blocks.reuse_prefix(sequence)
+        prefills = sorted(filter(is_prefilling, wanted), key=_age)
+        running = sorted((s for s in wanted if not is_prefilling(s)), key=lambda s: s.ready_ms)
+        del running[self.limits.batch_size :]
+        preempted = [
+            victim for sequence in sorted(running + prefills, key=_age) for victim in self._make_room(sequence)
+        ]
+        running, prefills = ([s for s in group if s in self._resident] for group in (running, prefills))
 
-        slots, budget = [], self._limits.max_tokens
+        # Running sequences share the lookahead evenly, but leave prefills what they need of half of what is spare.
+        most = self.limits.max_tokens
+        spare = max(most - sum(sequence.pending for sequence in running), 0)
+        reserved = min(sum(sequence.pending for sequence in prefills), max(spare // 2, most // 8))
+        share = max(spare - reserved, 0) // max(sum(wanted[sequence] > 0 for sequence in running), 1)
+        slots = self._fill(running, wanted, share, most - reserved)
+        slots += self._fill(prefills, wanted, most, most - sum(slot.count + slot.lookahead for slot in slots))
+        return Plan(slots, preempted)
+
+    def _fill(self, ready: list[Sequence], wanted: Mapping[Sequence, int], share: int, budget: int) -> list[Slot]:
+        slots = []
         for sequence in ready:
             count = min(sequence.pending, budget)
             if count == 0:
@@ -99,7 +114,7 @@ class Scheduler:
                 lookahead = len(sequence.blocks) * BLOCK_TOKENS - len(sequence.tokens)
             slots.append(Slot(sequence, count, lookahead))
             budget -= count + lookahead
-        return Plan(slots, preempted)
+        return slots
 
     def _make_room(self, sequence: Sequence) -> list[Sequence]:
         """Preempts the youngest until the sequence's tokens fit. The oldest can take every block, so it finishes."""
@@ -115,5 +130,5 @@ def _age(sequence: Sequence) -> int:
     return sequence.arrived_ms
 
 
-def _prefilling(sequence: Sequence) -> bool:
-    return sequence.pending > BLOCK_TOKENS
+def is_prefilling(sequence: Sequence) -> bool:
+    return sequence.pending - sequence.awaited > BLOCK_TOKENS

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # committed
-    arrived_ms: int  # older sequences go first, and are preempted last
+    arrived_ms: int  # older sequences are prefilled first, and preempted last
+    ready_ms: int = 0  # since when it has waited for this round
+    awaited: int = 0  # tokens whose KV is on its way; the sequence cannot run meanwhile
     computed: int = 0  # how many of `tokens` have KV
     guesses: list[int] = field(default_factory=list)  # uncommitted tokens with KV, which follow `tokens`
     blocks: list[int] = field(default_factory=list)

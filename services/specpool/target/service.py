@@ -10,7 +10,7 @@ from specpool.target.verifier import Verifier
 from specpool.v1.pool_pb2 import Commit
 from specpool.v1.worker_pb2 import VerifyRequest, VerifyResponse
 from specpool.v1.worker_pb2_grpc import TargetServicer, add_TargetServicer_to_server
-from specpool.worker.server import Placement, WorkerServer
+from specpool.worker.server import Site, WorkerServer
 from specpool.worker.setup import Engine
 
 
@@ -37,7 +37,7 @@ class TargetService(TargetServicer):
         )
 
 
-async def serve_target(engine: Engine, placement: Placement, pool_k: int, draft_wait_s: float) -> None:
+async def serve_target(engine: Engine, site: Site, pool_k: int, draft_wait_s: float) -> None:
     verifier = Verifier(engine.model, engine.status.max_model_len, pool_k, draft_wait_s)
-    worker = WorkerServer(engine, verifier, placement, pool_k, patience_s=draft_wait_s)
+    worker = WorkerServer(engine, verifier, site, pool_k, patience_s=draft_wait_s)
     await worker.serve(partial(add_TargetServicer_to_server, TargetService(worker, engine.model.vocab_size)))

@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 
-from specpool.engine.model import Logits, Model, Segment
+from specpool.engine.model import Logits, Segment
 from specpool.engine.sampling import BadLogitsError, Sampler, token_logprobs
+from specpool.engine.timing import TimedModel
 from specpool.pool import updates
 from specpool.pool.prefix import Progress
-from specpool.pool.worker_side import Claim
+from specpool.pool.replies import Claim
 from specpool.scheduling.batching import Slot
 from specpool.scheduling.speculation import choose_k, usable_draft
 from specpool.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, WorkerStatus
 from specpool.v1.pool_pb2 import Commit
-from specpool.worker.job import Job
+from specpool.worker.job import Job, Situation
 
 
 class Verifier:
-    def __init__(self, model: Model, max_length: int, pool_k: int, draft_wait_s: float) -> None:
+    def __init__(self, model: TimedModel, max_length: int, pool_k: int, draft_wait_s: float) -> None:
         self._model = model
         self._max_length = max_length
         self._pool_k = pool_k
@@ -52,13 +53,21 @@ class Verifier:
     def failure(self, message: str) -> Commit:
         return Commit(error=message)
 
-    def update(self, request_id: str, job: Job, progress: Progress, outcome: Commit) -> updates.Update:
+    def update(
+        self, request_id: str, job: Job, progress: Progress, outcome: Commit, situation: Situation
+    ) -> updates.Update:
         before = progress.prefix
         progress.extend(outcome.token_ids)
         params = job.spec.sampling
         requested = params.speculation if params.HasField("speculation") else None
         k = choose_k(requested, self._pool_k, self._tokens_left(job))
-        return updates.commit(request_id, before, progress.prefix, outcome, k, self._draft_wait_s)
+        # With no draft to wait for, the next pass need not wait for the pool either. If this commit is refused, the
+        # worker hears of it during that pass, and discards the result.
+        ended = bool(outcome.finish_reason or outcome.error)
+        job.draft, goes_on = [], situation.keeps and not ended and not (k and situation.drafts_live)
+        return updates.commit(
+            request_id, before, progress.prefix, outcome, k=k, draft_wait_s=self._draft_wait_s, goes_on=goes_on
+        )
 
     def _verify(self, job: Job, logits: Logits) -> Commit:
         """Row i of `logits` follows the sequence and its first i guesses."""

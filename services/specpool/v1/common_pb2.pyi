@@ -304,17 +304,27 @@ class WorkerStatus(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
+    KV_ID_FIELD_NUMBER: _builtins.int
+    EMULATED_SLOWDOWN_FIELD_NUMBER: _builtins.int
     ACTIVE_REQUESTS_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_IN_USE_FIELD_NUMBER: _builtins.int
+    KV_BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_IN_USE_FIELD_NUMBER: _builtins.int
     ROUNDS_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_RECEIVED_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_SENT_FIELD_NUMBER: _builtins.int
+    FAILED_PULLS_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_RESTORED_FIELD_NUMBER: _builtins.int
+    REQUESTS_MOVED_IN_FIELD_NUMBER: _builtins.int
     BATCHES_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     BUSY_S_FIELD_NUMBER: _builtins.int
+    PLANNING_S_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"draft" or "target"."""
@@ -329,24 +339,40 @@ class WorkerStatus(_message.Message):
     dtype: _builtins.str
     quantization: _builtins.str
     kernels: _builtins.str
-    """The kernel path, such as "avx512" or "torch"."""
+    """The kernel path, such as "avx512", "torch" or "emulated"."""
+    kv_id: _builtins.str
+    """Workers with equal ids can pull KV from each other."""
+    emulated_slowdown: _builtins.float
+    """0 on a real device. An emulated one takes this many times as long as its profile says."""
     active_requests: _builtins.int
     kv_blocks: _builtins.int
     kv_blocks_in_use: _builtins.int
     """Does not count cached blocks that can be reused."""
+    kv_block_bytes: _builtins.int
+    host_blocks: _builtins.int
+    """The tier in host memory."""
+    host_blocks_in_use: _builtins.int
     rounds: _builtins.int
     """The rest are counters since the worker started. A round is one request's draft, or its verification."""
     drafted_tokens: _builtins.int
     accepted_tokens: _builtins.int
     """Always 0 on a draft worker."""
     kv_blocks_received: _builtins.int
-    """KV blocks that came from another worker. Always 0: workers recompute what they lack."""
+    """KV blocks that came from another worker."""
+    kv_blocks_sent: _builtins.int
+    failed_pulls: _builtins.int
+    """Times that a peer or a link failed, so that blocks were recomputed."""
+    host_blocks_restored: _builtins.int
+    requests_moved_in: _builtins.int
+    """Running requests that this worker set out to take from a busier one."""
     batches: _builtins.int
     cached_tokens: _builtins.int
-    """Tokens whose KV came from the prefix cache."""
+    """Tokens whose KV was not computed: it came from the prefix cache, host memory or a peer."""
     preemptions: _builtins.int
     busy_s: _builtins.float
     """Time spent in forward passes and sampling."""
+    planning_s: _builtins.float
+    """Time spent visiting the pool and planning batches, much of it while a pass runs."""
     def __init__(
         self,
         *,
@@ -361,21 +387,31 @@ class WorkerStatus(_message.Message):
         dtype: _builtins.str = ...,
         quantization: _builtins.str = ...,
         kernels: _builtins.str = ...,
+        kv_id: _builtins.str = ...,
+        emulated_slowdown: _builtins.float = ...,
         active_requests: _builtins.int = ...,
         kv_blocks: _builtins.int = ...,
         kv_blocks_in_use: _builtins.int = ...,
+        kv_block_bytes: _builtins.int = ...,
+        host_blocks: _builtins.int = ...,
+        host_blocks_in_use: _builtins.int = ...,
         rounds: _builtins.int = ...,
         drafted_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
         kv_blocks_received: _builtins.int = ...,
+        kv_blocks_sent: _builtins.int = ...,
+        failed_pulls: _builtins.int = ...,
+        host_blocks_restored: _builtins.int = ...,
+        requests_moved_in: _builtins.int = ...,
         batches: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         busy_s: _builtins.float = ...,
+        planning_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "active_requests", b"active_requests", "address", b"address", "batches", b"batches", "busy_s", b"busy_s", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "id", b"id", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_received", b"kv_blocks_received", "max_model_len", b"max_model_len", "model", b"model", "pid", b"pid", "preemptions", b"preemptions", "quantization", b"quantization", "role", b"role", "rounds", b"rounds", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "active_requests", b"active_requests", "address", b"address", "batches", b"batches", "busy_s", b"busy_s", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "emulated_slowdown", b"emulated_slowdown", "failed_pulls", b"failed_pulls", "host_blocks", b"host_blocks", "host_blocks_in_use", b"host_blocks_in_use", "host_blocks_restored", b"host_blocks_restored", "id", b"id", "kernels", b"kernels", "kv_block_bytes", b"kv_block_bytes", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_received", b"kv_blocks_received", "kv_blocks_sent", b"kv_blocks_sent", "kv_id", b"kv_id", "max_model_len", b"max_model_len", "model", b"model", "pid", b"pid", "planning_s", b"planning_s", "preemptions", b"preemptions", "quantization", b"quantization", "requests_moved_in", b"requests_moved_in", "role", b"role", "rounds", b"rounds", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

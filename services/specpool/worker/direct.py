@@ -38,7 +38,8 @@ class DirectJobs(Generic[Outcome]):
         self._waiting.append((job, future))
         return future
 
-    def admit(self) -> None:
+    def admit(self, now_ms: int) -> None:
+        """Only between batches."""
         for job in [job for job, future in self._running.items() if future.cancelled()]:
             self._finish(job)
         while self._waiting:
@@ -46,6 +47,7 @@ class DirectJobs(Generic[Outcome]):
             if not future.cancelled():
                 if not self._scheduler.room().fits(len(job.sequence.tokens)):
                     return
+                job.sequence.ready_ms = now_ms
                 self._scheduler.admit(job.sequence)
                 self._running[job] = future
             self._waiting.popleft()

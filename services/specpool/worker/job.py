@@ -6,8 +6,8 @@ from typing import Protocol, TypeVar
 
 from specpool.engine.sampling import Sampler
 from specpool.pool.prefix import Progress
+from specpool.pool.replies import Claim
 from specpool.pool.updates import Update
-from specpool.pool.worker_side import Claim
 from specpool.scheduling.batching import Slot
 from specpool.scheduling.sequence import Sequence
 from specpool.v1.common_pb2 import WorkerStatus
@@ -33,6 +33,15 @@ class Job:
         return self.spec.prompt_length + self.spec.sampling.max_tokens - len(self.sequence.tokens)
 
 
+@dataclass(frozen=True)
+class Situation:
+    """What the last visit to the pool showed."""
+
+    now_ms: int = 0
+    drafts_live: bool = False
+    keeps: bool = True  # whether this worker goes on holding a request after its round
+
+
 class Stage(Protocol[Outcome]):
     """The half of a worker that differs between drafts and targets."""
 
@@ -48,5 +57,5 @@ class Stage(Protocol[Outcome]):
     def failure(self, message: str) -> Outcome:
         """The outcome for a job that this worker cannot serve."""
 
-    def update(self, request_id: str, job: Job, progress: Progress, outcome: Outcome) -> Update:
+    def update(self, request_id: str, job: Job, progress: Progress, outcome: Outcome, situation: Situation) -> Update:
         """What to tell the pool. Extends `progress` by any tokens that the outcome commits."""

@@ -1,43 +1,51 @@
-"""A worker's loop: claim a batch, run it, report it."""
+"""A worker's loop: run a batch, and meanwhile report the last one and prepare the next."""
 
 import contextlib
 import logging
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic
 
 from specpool.errors import UnavailableError
 from specpool.models.tokenizer import tokenizer_mismatch
-from specpool.pool.scripts import BLOCK_S, HEARTBEAT_S
+from specpool.pool.scripts import HEARTBEAT_S
 from specpool.pool.worker_side import WorkerPool
-from specpool.scheduling.batching import NO_ROOM, Scheduler
+from specpool.scheduling.batching import Scheduler, Slot
 from specpool.v1.common_pb2 import WorkerStatus
-from specpool.worker.direct import DirectJobs
 from specpool.worker.job import Job, Outcome, Stage
-from specpool.worker.pooled import PooledJobs
+from specpool.worker.mover import Mover
+from specpool.worker.planner import Planner
 
 logger = logging.getLogger(__name__)
 
 _REJOIN_S = 0.2
+_LEAST_LEAD_S = 0.002
 
 
 class WorkerLoop(Generic[Outcome]):
-    """`run` and `keep_lease` each take a thread. Only the first touches the scheduler and the model."""
+    """`run` and `keep_lease` each take a thread. The model runs on the first, which lends the planner to a helper
+    for the length of each batch and takes it back before it settles the batch."""
 
     def __init__(
-        self, stage: Stage[Outcome], scheduler: Scheduler, pool: WorkerPool, status: WorkerStatus, patience_s: float
+        self,
+        stage: Stage[Outcome],
+        scheduler: Scheduler,
+        planner: Planner[Outcome],
+        mover: Mover,
+        pool: WorkerPool,
+        *,
+        shares_device: bool,
     ) -> None:
-        """`patience_s` is the longest wait that one of this worker's own updates can ask of it."""
-        self.direct: DirectJobs[Outcome] = DirectJobs(scheduler)
         self.joined = False
-        self.status = status  # replaced, never changed, so other threads may read it
-        self._counters = WorkerStatus()
-        self._counters.CopyFrom(status)
         self._stage = stage
         self._scheduler = scheduler
+        self._planner = planner
+        self._books = mover.books
         self._pool = pool
-        self._patience_s = patience_s
-        self._pooled = PooledJobs(stage, scheduler, status.vocab_size, status.max_model_len)
+        self._shares_device = shares_device
+        self._helper = ThreadPoolExecutor(1, "planner")
+        self._lead_s = _LEAST_LEAD_S  # how long before a batch's end to take the last look at the pool
         self._stopping = threading.Event()
 
     def run(self) -> None:
@@ -46,16 +54,15 @@ class WorkerLoop(Generic[Outcome]):
             try:
                 self._pool.load_scripts()
                 self._check_tokenizer(self._pool.heartbeat())
-                self._pool.join(self._snapshot())
+                self._pool.join(self._planner.snapshot())
                 self.joined, complaint = True, None
-                logger.info("joined the pool as %s", self.status.id)
+                logger.info("joined the pool as %s", self._planner.status.id)
                 self._serve()
             except UnavailableError as error:
                 if complaint != str(error):
                     complaint = str(error)
                     logger.warning("%s; joining again as soon as possible", complaint)
                 self.joined = False
-                self._pooled.forget_all()
                 self._serve_without_pool()
         with contextlib.suppress(UnavailableError):
             self._pool.leave()
@@ -65,80 +72,101 @@ class WorkerLoop(Generic[Outcome]):
         while not self._stopping.wait(HEARTBEAT_S):
             with contextlib.suppress(UnavailableError):
                 targets = self._pool.heartbeat()
-                if self.status.role == "draft":  # it may have joined before any target
+                if self._planner.status.role == "draft":  # it may have joined before any target
                     self._check_tokenizer(targets)
-
-    def wake(self) -> None:
-        with contextlib.suppress(UnavailableError):
-            self._pool.wake()
 
     def stop(self) -> None:
         self._stopping.set()
-        self.wake()
 
     def _serve(self) -> None:
-        wait_s = 0.0
+        planner, planned = self._planner, False
+        planner.exchange(may_wait=False)
         while not self._stopping.is_set():
-            self.direct.admit()
-            has_direct = bool(self.direct.running)
-            room = NO_ROOM if self.direct.waiting else self._scheduler.room()
-            grant = self._pool.exchange(
-                self._pooled.take_updates(), self._snapshot(), room, wait_s=wait_s, wants_turn=has_direct
-            )
-            jobs = self._pooled.accept(grant)
-            if grant.has_turn:
-                self._run_batch(jobs)
-            # The bell does not ring for room that a dropped request frees, nor twice for direct calls.
-            if grant.dropped or self._has_new_direct_work(grant.has_turn):
-                wait_s = 0
-            else:
-                wait_s = min(self._patience_s, BLOCK_S) if grant.has_turn else max(grant.wait_s, 0.001)
-
-    def _has_new_direct_work(self, had_turn: bool) -> bool:
-        before = self.direct.running
-        self.direct.admit()
-        return bool(self.direct.running) and (had_turn or self.direct.running != before)
+            if not (planned and self._ready_jobs()):
+                self._admit_direct()
+                planner.exchange(may_wait=True)
+            waits_for_turn = self._shares_device and not planner.has_turn
+            jobs = self._ready_jobs()
+            planned = bool(jobs) and not waits_for_turn and self._run_batch(jobs, look_ahead=not self._shares_device)
 
     def _serve_without_pool(self) -> None:
-        self.direct.admit()
-        if self.direct.running:
-            self._run_batch([])
+        with self._books:
+            self._planner.pooled.forget_all()
+            self._planner.pooled.collect()
+        if jobs := self._ready_jobs():
+            self._run_batch(jobs, look_ahead=False)
         else:
             self._stopping.wait(_REJOIN_S)
-        self._snapshot()
+        self._planner.snapshot()
 
-    def _run_batch(self, pooled: list[Job]) -> None:
-        jobs = {job.sequence: job for job in (*pooled, *self.direct.running)}
-        plan = self._scheduler.plan({sequence: self._stage.lookahead(job) for sequence, job in jobs.items()})
-        batch = [(jobs[slot.sequence], slot) for slot in plan.slots]
-        outcomes: dict[Job, Outcome] = {}
-        if batch:
-            started = time.perf_counter()
-            try:
-                outcomes = self._stage.run(batch, self._counters)
-            except Exception as error:
-                # Dying instead would hand the same requests to the next worker, and take that one down too.
-                logger.exception("a batch of %d requests failed", len(batch))
-                outcomes = {job: self._stage.failure(f"the model failed: {error!r}") for job, _ in batch}
-            self._counters.busy_s += time.perf_counter() - started
-            self._counters.batches += 1
-        for slot in plan.slots:
-            self._scheduler.blocks.seal(slot.sequence)
-        self._counters.preemptions += len(plan.preempted)
-        self._pooled.settle(outcomes, plan.preempted)
-        self.direct.settle(outcomes, plan.preempted)
+    def _admit_direct(self) -> None:
+        with self._books:
+            self._planner.direct.admit(self._planner.situation.now_ms)
 
-    def _snapshot(self) -> WorkerStatus:
-        status = WorkerStatus(
-            active_requests=len(self._scheduler.resident),
-            kv_blocks_in_use=self._scheduler.blocks.in_use,
-            cached_tokens=self._scheduler.cached_tokens,
-        )
-        status.MergeFrom(self._counters)
-        self.status = status
-        return status
+    def _ready_jobs(self) -> list[Job]:
+        self._admit_direct()
+        with self._books:
+            self._planner.pooled.collect()
+        return [*self._planner.pooled.runnable(), *self._planner.direct.running]
+
+    def _run_batch(self, ready: list[Job], *, look_ahead: bool) -> bool:
+        """Returns whether the next batch has been planned meanwhile."""
+        planner, started_s = self._planner, time.perf_counter()
+        jobs = {job.sequence: job for job in ready}
+        with self._books:
+            plan = self._scheduler.plan({sequence: self._stage.lookahead(job) for sequence, job in jobs.items()})
+            batch = [(jobs[slot.sequence], slot) for slot in plan.slots]
+            planner.pooled.begin({job for job, _ in batch}, plan.preempted)
+        planner.counters.preemptions += len(plan.preempted)
+        expected_s = planner.expect(plan.slots) if batch else 0
+        planner.counters.planning_s += time.perf_counter() - started_s
+
+        ended = threading.Event()
+        end_s = time.perf_counter() + expected_s
+        helping = self._helper.submit(self._look_ahead, end_s, ended) if look_ahead and batch else None
+        outcomes = self._compute(batch) if batch else {}
+        ended.set()
+        try:
+            return helping.result() if helping else False
+        finally:
+            with self._books:
+                for slot in plan.slots:
+                    self._scheduler.blocks.seal(slot.sequence)
+                planner.pooled.settle(outcomes, planner.situation)
+                planner.direct.settle(outcomes, plan.preempted)
+
+    def _compute(self, batch: list[tuple[Job, Slot]]) -> dict[Job, Outcome]:
+        counters, started_s = self._planner.counters, time.perf_counter()
+        try:
+            return self._stage.run(batch, counters)
+        except Exception as error:
+            # Dying instead would hand the same requests to the next worker, and take that one down too.
+            logger.exception("a batch of %d requests failed", len(batch))
+            return {job: self._stage.failure(f"the model failed: {error!r}") for job, _ in batch}
+        finally:
+            counters.busy_s += time.perf_counter() - started_s
+            counters.batches += 1
+
+    def _look_ahead(self, end_s: float, ended: threading.Event) -> bool:
+        """Visits the pool at the start of a batch, to report the last and set KV moving, and again near its end, to
+        claim what has become ready. Returns whether the claims are fresh enough to run without another visit."""
+        planner, visited = self._planner, False
+        if planner.pooled.updates:
+            self._visit()
+            visited = True
+        spare_s = end_s - self._lead_s - time.perf_counter()
+        if spare_s > self._lead_s and not ended.wait(spare_s):
+            self._visit()
+            return True
+        return visited and (spare_s <= self._lead_s or planner.pooled.free_seats() <= 0)
+
+    def _visit(self) -> None:
+        started_s = time.perf_counter()
+        self._planner.exchange(may_wait=False)
+        self._lead_s += 0.2 * (_LEAST_LEAD_S + 2 * (time.perf_counter() - started_s) - self._lead_s)
 
     def _check_tokenizer(self, targets: list[WorkerStatus]) -> None:
+        status = self._planner.status
         for target in targets:
-            if target.tokenizer_id != self.status.tokenizer_id:
-                raise tokenizer_mismatch(self.status.model, target.model)
+            if target.tokenizer_id != status.tokenizer_id:
+                raise tokenizer_mismatch(status.model, target.model)

@@ -1,69 +1,111 @@
 """The requests that a worker holds for the pool."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Generic
 
 from specpool.pool import updates
 from specpool.pool.prefix import Progress
+from specpool.pool.replies import Claim, Grant
 from specpool.pool.updates import Update
-from specpool.pool.worker_side import Claim, Grant
-from specpool.scheduling.batching import Scheduler
+from specpool.scheduling.batching import Scheduler, is_prefilling
+from specpool.scheduling.placement import Load, Move
 from specpool.scheduling.sequence import Sequence
-from specpool.worker.job import Job, Outcome, Stage
+from specpool.v1.common_pb2 import WorkerStatus
+from specpool.worker.job import Job, Outcome, Situation, Stage
+from specpool.worker.mover import Mover
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Held:
     job: Job
     progress: Progress
+    last_holder: Load | None = None  # has the blocks that fill up while the others are being pulled
+    claimed: bool = False  # its round came from the ready queue, rather than following on from its last
 
 
 class PooledJobs(Generic[Outcome]):
-    def __init__(self, stage: Stage[Outcome], scheduler: Scheduler, vocab_size: int, max_length: int) -> None:
+    def __init__(self, stage: Stage[Outcome], scheduler: Scheduler, mover: Mover, status: WorkerStatus) -> None:
+        self.updates: list[Update] = []  # for the next exchange
+        self.moved_in = 0
         self._stage = stage
         self._scheduler = scheduler
-        self._vocab_size = vocab_size
-        self._max_length = max_length
+        self._mover = mover
+        self._vocab_size = status.vocab_size
+        self._max_length = status.max_model_len
         self._held: dict[str, _Held] = {}
-        self._claimed: list[str] = []
-        self._updates: list[Update] = []
+        self._ready: dict[str, _Held] = {}  # owed a round, or in the middle of one
+        self._arriving: dict[str, _Held] = {}  # served elsewhere until their KV has landed here
+        self._running: Collection[Job] = ()
+        self._orphans: list[Job] = []  # forgotten, but still in the running batch
 
-    def accept(self, grant: Grant) -> list[Job]:
-        """Returns the jobs that are ready for the next batch."""
+    def runnable(self) -> list[Job]:
+        return [held.job for held in self._ready.values() if not held.job.sequence.awaited]
+
+    def free_seats(self) -> int:
+        """How many more claims the next batch has room for. The rest stay where another worker can take them."""
+        waiting = (held.job for held in self._ready.values() if held.claimed and held.job not in self._running)
+        seated = sum(not (job.sequence.awaited or is_prefilling(job.sequence)) for job in waiting)
+        return self._scheduler.limits.batch_size - seated
+
+    def accept(self, grant: Grant) -> None:
         for request_id in grant.dropped:
             self._forget(request_id)
-        self._claimed = [claim.request_id for claim in grant.claims if self._take(claim)]
-        return [self._held[request_id].job for request_id in self._claimed]
+        for claim in grant.claims:
+            held = self._take(claim)
+            if held and held.last_holder and not held.job.sequence.awaited:
+                self._mover.fetch(held.job.sequence, held.last_holder)
+                held.last_holder = None
 
-    def settle(self, outcomes: Mapping[Job, Outcome], preempted: list[Sequence]) -> None:
-        """Answers for every claim of the last grant."""
+    def adopt(self, moves: list[Move], claims: list[Claim]) -> None:
+        move_of = {move.request_id: move for move in moves}
+        for claim in claims:
+            move = move_of[claim.request_id]
+            if held := self._take(claim):
+                self._mover.fetch(held.job.sequence, move.source)
+                if move.holder:
+                    self.moved_in += 1
+                    self._arriving[claim.request_id], held.last_holder = held, move.source
+
+    def collect(self) -> None:
+        """Takes in the KV that has landed."""
+        self._mover.collect()
+        for request_id, held in list(self._arriving.items()):
+            if not held.job.sequence.awaited:
+                del self._arriving[request_id]
+                self._record(request_id, updates.take_over(request_id, held.progress.prefix))
+
+    def begin(self, running: Collection[Job], preempted: list[Sequence]) -> None:
+        self._running = running
         for request_id, held in list(self._held.items()) if preempted else ():
             if held.job.sequence in preempted:
-                self._record(request_id, updates.hand_back("release", request_id, held.progress.prefix))
-        for request_id in self._claimed:
-            if (claimed := self._held.get(request_id)) is None:
-                continue
-            if claimed.job in outcomes:
-                update = self._stage.update(request_id, claimed.job, claimed.progress, outcomes[claimed.job])
-            else:
-                update = updates.hand_back("again", request_id, claimed.progress.prefix)
-            self._record(request_id, update)
+                self._release(request_id, held)
 
-    def take_updates(self) -> list[Update]:
-        taken, self._updates = self._updates, []
-        return taken
+    def settle(self, outcomes: Mapping[Job, Outcome], situation: Situation) -> None:
+        """A job that has no outcome stays ready."""
+        self._running = ()
+        while self._orphans:
+            self._scheduler.remove(self._orphans.pop().sequence)
+        for request_id, held in list(self._ready.items()):
+            if held.job in outcomes:
+                del self._ready[request_id]
+                update = self._stage.update(request_id, held.job, held.progress, outcomes[held.job], situation)
+                self._record(request_id, update)
+                if update.goes_on:
+                    self._ready[request_id], held.claimed, held.job.sequence.ready_ms = held, False, situation.now_ms
+                elif not situation.keeps and not update.ends_hold:
+                    self._release(request_id, held)
 
     def forget_all(self) -> None:
         """Their full blocks stay in the prefix cache, so taking them up again is cheap."""
         for request_id in list(self._held):
             self._forget(request_id)
-        self._claimed, self._updates = [], []
+        self.updates = []
 
-    def _take(self, claim: Claim) -> bool:
+    def _take(self, claim: Claim) -> _Held | None:
         request_id = claim.request_id
         if claim.spec is not None:
             self._forget(request_id)
@@ -75,23 +117,33 @@ class PooledJobs(Generic[Outcome]):
         if held is None or held.progress.prefix != claim.prefix:
             logger.warning("request %s differs from the pool's copy; reading it afresh", request_id)
             self._record(request_id, updates.hand_back("release", request_id, claim.prefix))
-            return False
+            return None
         if claim.prefix.length >= self._max_length:
             outcome = self._stage.failure(f"the request has outgrown the worker's context of {self._max_length} tokens")
-            self._record(request_id, self._stage.update(request_id, held.job, held.progress, outcome))
-            return False
+            self._record(request_id, self._stage.update(request_id, held.job, held.progress, outcome, Situation()))
+            return None
         if claim.spec is None:
             held.job.sequence.commit(claim.tokens)
         else:
             self._scheduler.admit(held.job.sequence)
-        self._stage.prepare(held.job, claim)
-        return True
+        if claim.due_ms is not None:
+            self._stage.prepare(held.job, claim)
+            self._ready[request_id], held.claimed, held.job.sequence.ready_ms = held, True, claim.due_ms
+        return held
+
+    def _release(self, request_id: str, held: _Held) -> None:
+        self._record(request_id, updates.hand_back("release", request_id, held.progress.prefix))
 
     def _record(self, request_id: str, update: Update) -> None:
-        self._updates.append(update)
+        self.updates.append(update)
         if update.ends_hold:
             self._forget(request_id)
 
     def _forget(self, request_id: str) -> None:
+        self._ready.pop(request_id, None)
+        self._arriving.pop(request_id, None)
         if held := self._held.pop(request_id, None):
-            self._scheduler.remove(held.job.sequence)
+            if held.job in self._running:
+                self._orphans.append(held.job)
+            else:
+                self._scheduler.remove(held.job.sequence)

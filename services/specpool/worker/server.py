@@ -1,7 +1,7 @@
 """A worker process: one event loop for gRPC, with the model on another thread."""
 
 import asyncio
-import socket
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,46 +9,57 @@ from typing import Generic
 
 import grpc
 
-from specpool.errors import InvalidRequestError
+from specpool.errors import InvalidRequestError, UnavailableError
 from specpool.host.ports import join_address
 from specpool.params import check_token_ids, resolve
 from specpool.pool.scripts import BLOCK_S, PoolAddress
 from specpool.pool.worker_side import Membership, WorkerPool
 from specpool.rpc import Context, RpcServer
+from specpool.scheduling.placement import Policy
 from specpool.v1 import worker_pb2, worker_pb2_grpc
 from specpool.v1.common_pb2 import WorkerStatus
 from specpool.v1.pool_pb2 import RequestSpec
+from specpool.v1.transfer_pb2_grpc import add_KvTransferServicer_to_server
 from specpool.worker.job import Job, Outcome, Stage
 from specpool.worker.loop import WorkerLoop
+from specpool.worker.mover import Mover
+from specpool.worker.planner import Planner
 from specpool.worker.setup import Engine
 
 
 @dataclass(frozen=True)
-class Placement:
+class Site:
+    """Where a worker stands in its pool."""
+
     pool: PoolAddress
     host: str
     port: int
+    advertised_host: str  # what its peers connect to
     device: str | None  # workers that name the same device take turns on it
+    transfer_timeout_s: float
+    policy: Policy
 
 
 class WorkerServer(worker_pb2_grpc.WorkerServicer, Generic[Outcome]):
     def __init__(
-        self, engine: Engine, stage: Stage[Outcome], placement: Placement, pool_k: int = 0, patience_s: float = BLOCK_S
+        self, engine: Engine, stage: Stage[Outcome], site: Site, pool_k: int = 0, patience_s: float = BLOCK_S
     ) -> None:
         status = engine.status
         self._eos_ids = engine.checkpoint.eos_ids
-        self._rpc = RpcServer(placement.host, placement.port, ["Worker", status.role.title()])
-        host = socket.gethostname() if placement.host in ("0.0.0.0", "::") else placement.host
-        status.address = join_address(host, self._rpc.port)
-        member = Membership(status.id, status.role, placement.device or status.id, status.max_model_len, pool_k)
-        self._loop = WorkerLoop(stage, engine.scheduler, WorkerPool(placement.pool, member), status, patience_s)
+        self._rpc = RpcServer(site.host, site.port, ["Worker", "KvTransfer", status.role.title()])
+        status.address = join_address(site.advertised_host, self._rpc.port)
+        pool = self._pool = WorkerPool(site.pool, Membership(status.id, status.role, site.device or status.id, pool_k))
+        mover = Mover(engine, site.advertised_host, site.transfer_timeout_s, self._wake)
+        add_KvTransferServicer_to_server(mover.lender, self._rpc.server)
+        self._planner = Planner(engine, stage, pool, mover, site.policy, patience_s)
+        self._loop = WorkerLoop(stage, engine.scheduler, self._planner, mover, pool, shares_device=bool(site.device))
 
     async def GetWorkerStatus(self, request: worker_pb2.GetWorkerStatusRequest, context: Context) -> WorkerStatus:
-        return self._loop.status
+        return self._planner.status
 
     def job_for(self, context: worker_pb2.Context, id_limit: int) -> Job:
         """Checks a direct call's context, whose token ids must be below `id_limit`."""
-        status, tokens = self._loop.status, list(context.token_ids)
+        status, tokens = self._planner.status, list(context.token_ids)
         prompt_length = context.prompt_length or len(tokens)
         if context.sampling.stop:
             raise InvalidRequestError("workers see no text, so they cannot apply stop strings")
@@ -71,9 +82,9 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer, Generic[Outcome]):
         return job
 
     async def answer(self, job: Job) -> Outcome:
-        future = asyncio.wrap_future(self._loop.direct.submit(job))
+        future = asyncio.wrap_future(self._planner.direct.submit(job))
         try:
-            await asyncio.to_thread(self._loop.wake)
+            await asyncio.to_thread(self._wake)
             return await future
         finally:
             future.cancel()
@@ -88,5 +99,10 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer, Generic[Outcome]):
             await self._rpc.serve_until_signal(lambda: self._loop.joined, threads)
         finally:
             self._loop.stop()
+            await asyncio.to_thread(self._wake)
             await self._rpc.stop()
             await asyncio.gather(*threads)
+
+    def _wake(self) -> None:
+        with contextlib.suppress(UnavailableError):
+            self._pool.wake()

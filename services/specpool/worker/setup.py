@@ -1,19 +1,26 @@
-"""From a worker's settings to a loaded model with its KV."""
+"""From a worker's settings to a loaded model with its KV and its cost model."""
 
 import logging
 import os
 import secrets
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from specpool.engine.emulated import EmulatedModel
+from specpool.engine.kv import KvStore
 from specpool.engine.loading import choose_kernels, load_model
 from specpool.engine.model import Model
+from specpool.engine.timing import TimedModel, measure
 from specpool.errors import StartupError
 from specpool.host.resources import free_memory_bytes, usable_cores
+from specpool.models import identity
 from specpool.models.checkpoint import Checkpoint, fetch_weights, open_checkpoint
+from specpool.models.emulated import Emulation, is_emulated
 from specpool.models.tokenizer import Tokenizer
 from specpool.scheduling.batching import BatchLimits, Scheduler
 from specpool.scheduling.blocks import BLOCK_TOKENS, BlockManager, blocks_for
+from specpool.scheduling.host_tier import HostTier
 from specpool.scheduling.memory import ACTIVATION_BYTES, format_size, kv_budget
 from specpool.v1.common_pb2 import WorkerStatus
 
@@ -22,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class EngineSettings:
-    source: str  # a hub name or a folder
+    source: str  # a hub name, a folder or an emulated device
     name: str | None
     dtype: str
     quantization: str
@@ -30,56 +37,64 @@ class EngineSettings:
     threads: int | None
     max_model_len: int | None
     kv_cache_bytes: int | None
+    host_cache_bytes: int | None
     limits: BatchLimits
 
 
 @dataclass(frozen=True)
 class Engine:
     checkpoint: Checkpoint
-    model: Model
+    model: TimedModel
+    store: KvStore
     scheduler: Scheduler
+    host_tier: HostTier
     status: WorkerStatus  # all but the address and the counters
 
 
-def start_engine(role: str, settings: EngineSettings) -> Engine:
+@dataclass(frozen=True)
+class _Loaded:
+    model: Model
+    digest: str
+    kv_bytes: int
+    host_bytes: int
+    slowdown: float = 0
+
+
+def start_engine(role: str, settings: EngineSettings, *, measure_thoroughly: bool = False) -> Engine:
     started = time.monotonic()
     checkpoint = open_checkpoint(settings.source, settings.name)
     # A draft may have a shorter context than the pool: requests that outgrow it go on without drafts.
     required_length = settings.max_model_len if role == "target" else None
     checkpoint.check_length(required_length)
     tokenizer_id = Tokenizer(checkpoint).id
-    fetch_weights(settings.source, checkpoint)
-
-    path = choose_kernels(checkpoint, settings.kernels)
-    weight_bytes = checkpoint.weight_bytes(settings.dtype, path.quantization(settings.quantization))
-    fixed = {f"the weights of {checkpoint.name}": weight_bytes, "activations": ACTIVATION_BYTES}
-    budget = kv_budget(free_memory_bytes(), fixed, 1, settings.kv_cache_bytes)
-    threads = settings.threads or usable_cores()
-    logger.info("loading %s (%s)", checkpoint.name, format_size(weight_bytes))
-    model = load_model(checkpoint, path, dtype=settings.dtype, quantization=settings.quantization, threads=threads)
+    loaded = _emulate(role, settings) if is_emulated(settings.source) else _load(checkpoint, settings)
+    model = loaded.model
 
     length = min(settings.max_model_len or checkpoint.max_length, checkpoint.max_length)
-    # Twice what a full batch can use leaves the prefix cache plenty, and keeps a tiny model's block lists short.
-    blocks = min(budget // model.block_bytes, 2 * settings.limits.max_requests * blocks_for(length))
+    # What the most requests can use leaves the prefix cache plenty, and keeps a tiny model's block lists short.
+    blocks = min(loaded.kv_bytes // model.block_bytes, (settings.limits.max_requests + 1) * blocks_for(length))
     if blocks * BLOCK_TOKENS < (required_length or 1):
         raise StartupError(
-            f"too little memory for KV: {format_size(budget)} holds {blocks * BLOCK_TOKENS} tokens of "
+            f"too little memory for KV: {format_size(loaded.kv_bytes)} holds {blocks * BLOCK_TOKENS} tokens of "
             f"{checkpoint.name}, and one request may need {length}. "
             "Raise --kv-cache-size or lower --max-model-len"
         )
     if blocks * BLOCK_TOKENS < length:
         length = blocks * BLOCK_TOKENS
         logger.warning("the context is cut to %d tokens to fit the KV cache; --kv-cache-size raises it", length)
-    model.allocate_kv(blocks)
+    host_tier = HostTier(loaded.host_bytes // model.block_bytes)
+    store = model.allocate_kv(blocks, host_tier.count)
+    cost = measure(model, settings.limits.max_tokens, length, thorough=measure_thoroughly)
     logger.info(
-        "loaded in %.1f s: %s kernels, %d threads, %s weights, KV for %d tokens (%s)",
+        "loaded in %.1f s: %s kernels, %s weights, KV for %d tokens (%s), %.1f ms a pass",
         time.monotonic() - started,
         model.kernels,
-        threads,
         "int8" if model.quantization == "int8" else model.dtype,
         blocks * BLOCK_TOKENS,
         format_size(blocks * model.block_bytes),
+        1000 * (cost.seconds[0] + cost.logit_row_s),
     )
+    form = {"kernels": model.kernels, "dtype": model.dtype, "quantization": model.quantization}
     status = WorkerStatus(
         id=f"{role}-{secrets.token_hex(4)}",
         role=role,
@@ -91,6 +106,42 @@ def start_engine(role: str, settings: EngineSettings) -> Engine:
         dtype=model.dtype,
         quantization=model.quantization,
         kernels=model.kernels,
+        kv_id=identity.kv_id(loaded.digest, block_bytes=model.block_bytes, **form),
         kv_blocks=blocks,
+        kv_block_bytes=model.block_bytes,
+        host_blocks=host_tier.count,
+        emulated_slowdown=loaded.slowdown,
     )
-    return Engine(checkpoint, model, Scheduler(BlockManager(blocks), settings.limits), status)
+    scheduler = Scheduler(BlockManager(blocks, root=status.kv_id.encode()), settings.limits)
+    return Engine(checkpoint, TimedModel(model, cost), store, scheduler, host_tier, status)
+
+
+def _load(checkpoint: Checkpoint, settings: EngineSettings) -> _Loaded:
+    fetch_weights(settings.source, checkpoint)
+    path = choose_kernels(checkpoint, settings.kernels)
+    weight_bytes = checkpoint.weight_bytes(settings.dtype, path.quantization(settings.quantization))
+    host_bytes = settings.host_cache_bytes or 0
+    fixed = {f"the weights of {checkpoint.name}": weight_bytes, "activations": ACTIVATION_BYTES}
+    fixed |= {"--host-cache-size": host_bytes} if host_bytes else {}
+    budget = kv_budget(free_memory_bytes(), fixed, 1, settings.kv_cache_bytes)
+    threads = settings.threads or usable_cores()
+    logger.info("loading %s (%s) for %d threads", checkpoint.name, format_size(weight_bytes), threads)
+    with ThreadPoolExecutor(1) as hasher:
+        digest = hasher.submit(identity.checkpoint_digest, checkpoint)
+        model = load_model(checkpoint, path, dtype=settings.dtype, quantization=settings.quantization, threads=threads)
+    return _Loaded(model, digest.result(), budget, host_bytes)
+
+
+def _emulate(role: str, settings: EngineSettings) -> _Loaded:
+    emulation = Emulation(settings.source)
+    profile, stage = emulation.profile, emulation.stage(role)
+    logger.warning(
+        "EMULATING %s on %s, from %s times: the text is meaningless", stage.model, profile.device, profile.basis
+    )
+    return _Loaded(
+        EmulatedModel(emulation, role),
+        digest=stage.model,
+        kv_bytes=settings.kv_cache_bytes or stage.kv_cache_bytes,
+        host_bytes=profile.host_cache_bytes if settings.host_cache_bytes is None else settings.host_cache_bytes,
+        slowdown=emulation.slowdown,
+    )

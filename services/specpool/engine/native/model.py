@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from specpool.engine.kv import KvStore
 from specpool.engine.model import Logits, Segment
 from specpool.engine.native import abi
 from specpool.engine.native.packing import Packer
@@ -43,8 +44,8 @@ class NativeModel:
         self.kernels, self.dtype, self.quantization = kernels, dtype, quantization
         self.vocab_size = checkpoint.vocab_size
         self._kv_dtype: torch.dtype = getattr(torch, dtype)
-        head_values = BLOCK_TOKENS * _head_dim(config)
-        self._block_values: int = config.num_hidden_layers * 2 * config.num_key_value_heads * head_values
+        self._head_values = BLOCK_TOKENS * _head_dim(config)
+        self._block_values: int = config.num_hidden_layers * 2 * config.num_key_value_heads * self._head_values
         self.block_bytes = self._block_values * self._kv_dtype.itemsize
 
         self._packer = Packer(checkpoint, self._kv_dtype, quantization == "int8", library.specpool_panel_width())
@@ -55,10 +56,11 @@ class NativeModel:
         self._runtime = library.specpool_start(threads)
         weakref.finalize(self, library.specpool_stop, self._runtime).atexit = False
 
-    def allocate_kv(self, blocks: int) -> None:
+    def allocate_kv(self, blocks: int, host_blocks: int = 0) -> KvStore:
         # Left untouched, so that pages take memory only once they are used. Unwritten slots are always masked.
         self._kv = torch.empty(blocks * self._block_values, dtype=self._kv_dtype)
         self._decoder.kv, self._decoder.kv_blocks = self._kv.data_ptr(), blocks
+        return KvStore([self._kv.view(-1, blocks, self._head_values)], host_blocks)
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
         batch, rows = array("i"), 0

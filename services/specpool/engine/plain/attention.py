@@ -24,6 +24,13 @@ class PagedCache:
     def block_bytes(self) -> int:
         return sum(tensor.nbytes for pair in self.layers.values() for tensor in pair) // self._blocks
 
+    def resized(self, blocks: int) -> "PagedCache":
+        """An empty cache for the same layers."""
+        cache = PagedCache(blocks)
+        for layer, pair in self.layers.items():
+            cache.layers[layer] = [t.new_empty(t.shape[0], blocks * BLOCK_TOKENS, t.shape[2]) for t in pair]
+        return cache
+
     def write(self, layer: int, slots: torch.Tensor, *fresh: torch.Tensor) -> list[torch.Tensor]:
         if layer not in self.layers:
             self.layers[layer] = [t.new_empty(t.shape[0], self._blocks * BLOCK_TOKENS, t.shape[2]) for t in fresh]

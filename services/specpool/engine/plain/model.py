@@ -7,6 +7,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from specpool.engine.kv import KvStore
 from specpool.engine.model import Logits, Segment
 from specpool.engine.plain import attention
 from specpool.engine.quantize import quantize
@@ -22,12 +23,14 @@ class PlainModel:
         self._module = _load(checkpoint, getattr(torch, dtype))
         if quantization == "int8":
             _quantize_linears(self._module)
-        self.allocate_kv(2)
+        self._cache = attention.PagedCache(2)
         self._switch_to_paged_attention()
         self.block_bytes = self._cache.block_bytes
 
-    def allocate_kv(self, blocks: int) -> None:
-        self._cache = attention.PagedCache(blocks)
+    def allocate_kv(self, blocks: int, host_blocks: int = 0) -> KvStore:
+        self._cache = self._cache.resized(blocks)
+        tensors = [tensor for pair in self._cache.layers.values() for tensor in pair]
+        return KvStore([tensor.view(len(tensor), blocks, -1) for tensor in tensors], host_blocks)
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
         tokens: list[int] = []

@@ -1,7 +1,8 @@
 -- Returns the id and incarnation of each request that the pool has for this gateway.
-local found = {}
-for _, id in ipairs(redis.call('SMEMBERS', key('held', args.member))) do
-  local request = load(id)
-  if request then table.insert(found, {id, request.incarnation}) end
+local found, listed = {}, redis.call('ZRANGE', key('held', args.member), 0, -1, 'WITHSCORES')
+for index = 1, #listed, 2 do
+  if redis.call('EXISTS', key('request', listed[index])) == 1 then
+    table.insert(found, {listed[index], tonumber(listed[index + 1])})
+  end
 end
-return found
+return cmsgpack.pack(found)

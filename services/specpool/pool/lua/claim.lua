@@ -1,74 +1,45 @@
--- Hands a worker its due requests, and as many open ones as fit the room that it states.
+-- Hands a worker the requests of its own that have been due longest, and tells it how the rest of the pool stands.
 if not me then return false end
-local role = me.role
+local role, ready = me.role, key('ready', me.id)
 redis.call('DEL', key('bell', me.id))
 local dropped = redis.call('LRANGE', key('dropped', me.id), 0, -1)
 if dropped[1] then redis.call('DEL', key('dropped', me.id)) end
 
-local chosen = {}
-for _, id in ipairs(redis.call('ZRANGE', key('ready', me.id), '-inf', now, 'BYSCORE')) do
-  local request = load(id)
-  if request then table.insert(chosen, request) else redis.call('ZREM', key('ready', me.id), id) end
-end
-
-local seats, blocks, tokens, full = args.requests, args.kv_blocks, args.prefill_tokens, 0
-for _, id in ipairs(redis.call('ZRANGE', key('open', role), '-inf', now, 'BYSCORE', 'LIMIT', 0, seats + 1)) do
-  local request = load(id)
-  if request then
-    -- A request that is too long for this worker is handed over to be refused, so that it cannot block the queue.
-    local needed = request.length < args.max_length and math.ceil(request.length / args.block_tokens) or 0
-    if seats <= 0 or tokens <= 0 or needed > blocks then
-      full = 1
-      break
-    end
-    seats, blocks, tokens = seats - 1, blocks - needed, tokens - request.length
-    table.insert(chosen, request)
-  else
-    redis.call('ZREM', key('open', role), id)
-  end
-end
-
-local wants_turn = chosen[1] ~= nil or args.wants_turn
+local wants_turn = args.wants_turn or has_due(ready)
 local turn = redis.call('GET', key('turn', me.device))
 local waits = wants_turn and turn and turn ~= me.id
-redis.call('HSET', key('member', me.id), 'waits', waits and 1 or 0, 'full', full)
+redis.call('HSET', key('member', me.id), 'waits', waits and 1 or 0)
 
-if waits then
-  return cmsgpack.pack({dropped, {}, false, redis.call('PTTL', key('turn', me.device))})
-elseif not wants_turn then
+local claims, has_turn = {}, wants_turn and not waits
+if has_turn then
+  redis.call('SET', key('turn', me.device), me.id, 'PX', args.turn_ms)
+  redis.call('LREM', key('device', me.device), 0, me.id)
+  redis.call('RPUSH', key('device', me.device), me.id)
+  for _, id in ipairs(redis.call('ZRANGE', ready, '-inf', now, 'BYSCORE', 'LIMIT', 0, args.seats)) do
+    redis.call('ZREM', ready, id)
+    local request = load(id)
+    if request then
+      table.insert(claims, hand_out(request, role, request[role].due))
+      save(request)
+    end
+  end
+elseif not waits then
   pass_turn(me)
-  local wait_ms = args.lease_ms
-  for _, queue in ipairs({key('ready', me.id), key('open', role)}) do
-    local due = redis.call('ZRANGE', queue, now + 1, '+inf', 'BYSCORE', 'LIMIT', 0, 1, 'WITHSCORES')[2]
-    if due then wait_ms = math.min(wait_ms, due - now) end
-  end
-  return cmsgpack.pack({dropped, {}, false, wait_ms})
 end
 
-redis.call('SET', key('turn', me.device), me.id, 'PX', args.turn_ms)
-redis.call('LREM', key('device', me.device), 0, me.id)
-redis.call('RPUSH', key('device', me.device), me.id)
+local next_due = redis.call('ZRANGE', ready, 0, 0, 'WITHSCORES')[2]
+local wait_ms = waits and redis.call('PTTL', key('turn', me.device)) or next_due and next_due - now or args.lease_ms
 
-local claims = {}
-for _, request in ipairs(chosen) do
-  local lane = request[role]
-  local sent, spec = lane.sent or 0, ''
-  withdraw(request, role)
-  if not lane.holder then
-    lane.holder, spec = me.id, redis.call('GET', key('spec', request.id))
-    redis.call('SADD', key('held', me.id), request.id)
-    -- The draft prefills while the target does.
-    if role == 'target' and (request.speculation or args.pool_k) > 0 then ask_for_draft(request) end
-  end
-  if role == 'target' and request.awaits_draft then
-    request.awaits_draft, request.draft_is_late = nil, true
-  end
-  lane.sent, lane.busy = request.length, true
-  save(request)
-  local fresh = sent < request.length and redis.call('GETRANGE', key('tokens', request.id), 4 * sent, -1) or ''
-  table.insert(claims, {
-    request.id, request.incarnation, request.length, request.hash, request.arrived,
-    spec, fresh, request.k, role == 'target' and request.proposal or '',
-  })
+local oldest_id = redis.call('ZRANGE', key('open', role), 0, 0)[1]
+local oldest = oldest_id and load(oldest_id)
+if oldest_id and not oldest then redis.call('ZREM', key('open', role), oldest_id) end
+
+local peers = {}
+for _, id in ipairs(redis.call('SMEMBERS', key('role', role))) do
+  local published = id ~= me.id and redis.call('HGET', key('member', id), 'load')
+  if published then table.insert(peers, {published, staying(id)}) end
 end
-return cmsgpack.pack({dropped, claims, true, 0})
+return cmsgpack.pack({
+  dropped, claims, has_turn, wait_ms, now, oldest and oldest.length or 0, staying(me.id), peers,
+  redis.call('EXISTS', key('role', 'draft')) == 1,
+})

@@ -2,16 +2,12 @@
 -- Workers that share a device take turns on it; the turn has a shorter lease of its own.
 
 local function load_member(id)
-  local fields = redis.call('HMGET', key('member', id), 'role', 'device', 'waits', 'full')
-  return fields[1] and {id = id, role = fields[1], device = fields[2], waits = fields[3] == '1', full = fields[4] == '1'}
+  local fields = redis.call('HMGET', key('member', id), 'role', 'device', 'waits')
+  return fields[1] and {id = id, role = fields[1], device = fields[2], waits = fields[3] == '1'}
 end
 
 local function has_due(queue)
   return redis.call('ZRANGE', queue, '-inf', now, 'BYSCORE', 'LIMIT', 0, 1)[1] ~= nil
-end
-
-local function has_work(worker)
-  return has_due(key('ready', worker.id)) or (not worker.full and has_due(key('open', worker.role)))
 end
 
 -- Ends the worker's turn, if it has one, in favour of whoever has work and has gone longest without a turn.
@@ -21,7 +17,7 @@ local function pass_turn(worker)
   for _, id in ipairs(redis.call('LRANGE', key('device', worker.device), 0, -1)) do
     if id ~= worker.id then
       local other = load_member(id)
-      if other and (other.waits or has_work(other)) then
+      if other and (other.waits or has_due(key('ready', id))) then
         redis.call('SET', key('turn', worker.device), id, 'PX', args.turn_ms)
         return ring(id)
       end
@@ -31,12 +27,13 @@ end
 
 local function remove_member(member)
   redis.call('SREM', key('role', member.role), member.id)
-  for _, id in ipairs(redis.call('SMEMBERS', key('held', member.id))) do
+  for _, id in ipairs(redis.call('ZRANGE', key('held', member.id), 0, -1)) do
     local request = load(id)
     if request and member.role == 'gateway' then
       delete(request)
     elseif request then
-      release(request, member.role)
+      local forget = request[member.role].heir == member.id and disinherit or release
+      forget(request, member.role)
       save(request)
     end
   end

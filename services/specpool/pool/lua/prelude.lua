@@ -12,8 +12,10 @@ local function key(kind, name)
 end
 
 -- Idle workers block on their bell. It carries no state, so a lost ring costs only a short wait.
+local rung = {}
 local function ring(worker)
-  if redis.call('EXISTS', key('bell', worker)) == 0 then
+  if not rung[worker] and redis.call('EXISTS', key('bell', worker)) == 0 then
     redis.call('RPUSH', key('bell', worker), 1)
   end
+  rung[worker] = true
 end

@@ -1,39 +1,6 @@
 -- Applies what a worker's batch came to, and ends its turn.
-local function holds(request)
-  return me and request[me.role].holder == me.id
-end
-
-local apply = {}
-
--- Compare-and-append. It is safe from anyone, lease or no lease: equal prefixes have equally valid continuations.
-function apply.commit(request, update)
-  if request.finished or request.length ~= update.length or request.hash ~= update.hash then
-    if holds(request) then release(request, 'target') end
-    return false
-  end
-  redis.call('APPEND', key('tokens', request.id), update.tokens)
-  redis.call('RPUSH', key('inbox', request.gateway), update.event)
-  request.length, request.hash, request.k = request.length + #update.tokens / 4, update.new_hash, update.k
-
-  local held = holds(request)
-  if held and update.finished then
-    unhold(request, 'target')
-  elseif held then
-    request.target.sent = request.length
-  else
-    retire(request, 'target')
-  end
-
-  if update.finished then
-    request.finished = true
-    retire(request, 'draft')
-  else
-    -- After one late draft the target stops waiting, until a draft arrives again.
-    request.awaits_draft = update.k > 0 and ask_for_draft(request) and not request.draft_is_late or nil
-    offer(request, 'target', request.awaits_draft and now + update.draft_wait_ms or now)
-  end
-  return held
-end
+if not me then return 0 end
+local role = me.role
 
 local function stop_waiting(request)
   if request.awaits_draft then
@@ -42,9 +9,31 @@ local function stop_waiting(request)
   end
 end
 
+local as_holder, as_heir = {}, {}
+
+-- Compare-and-append.
+function as_holder.commit(request, update)
+  if request.length ~= update.length or request.hash ~= update.hash then
+    dismiss(me.id, request.id)
+    return release(request, role)
+  end
+  redis.call('APPEND', key('tokens', request.id), update.tokens)
+  redis.call('RPUSH', key('inbox', request.gateway), update.event)
+  request.length, request.hash, request.k = request.length + #update.tokens / 4, update.new_hash, update.k
+  request.target.sent = request.length
+
+  if update.finished then
+    retire(request, 'target', me.id)
+    retire(request, 'draft')
+  elseif not update.goes_on or request.target.landed then
+    -- After one late draft the target stops waiting, until a draft arrives again.
+    request.awaits_draft = update.k > 0 and ask_for_draft(request) and not request.draft_is_late or nil
+    offer(request, 'target', request.awaits_draft and now + update.draft_wait_ms or now)
+  end
+end
+
 -- An empty proposal reports a finished prefill.
-function apply.propose(request, update)
-  if not holds(request) then return false end
+function as_holder.propose(request, update)
   request.draft.busy, request.draft_is_late = nil, nil
   if update.proposal ~= '' then request.proposal = update.proposal end
   if update.length == request.length then
@@ -52,40 +41,37 @@ function apply.propose(request, update)
   elseif request.k > 0 then
     offer(request, 'draft', now)
   end
-  return true
 end
 
-function apply.decline(request)
-  if not holds(request) then return false end
-  unhold(request, 'draft')
+function as_holder.decline(request)
+  retire(request, 'draft', me.id)
   request.undraftable = true
   stop_waiting(request)
-  return true
 end
 
-function apply.again(request)
-  if not holds(request) then return false end
-  offer(request, me.role, now)
-  return true
-end
+function as_holder.release(request) release(request, role) end
 
-function apply.release(request)
-  if holds(request) then release(request, me.role) end
-  return true
-end
+function as_holder.take_over() end  -- the last holder has gone meanwhile
+
+function as_heir.release(request) disinherit(request, role) end
+
+function as_heir.take_over(request) request[role].landed = true end
 
 for _, update in ipairs(args.updates) do
   local request = load(update.id)
-  local current = request and request.incarnation == update.incarnation
-  local kept = current and apply[update.kind](request, update)
-  if current then save(request) end
-  if me and not kept and not (request and holds(request)) then dismiss(me.id, update.id) end
+  local lane = request and request[role] or {}
+  local actions = lane.holder == me.id and as_holder or lane.heir == me.id and as_heir
+  if not actions then
+    dismiss(me.id, update.id)
+  elseif request.incarnation == update.incarnation and actions[update.kind] then
+    actions[update.kind](request, update)
+    hand_over_if_landed(request, role)
+    save(request)
+  end
 end
 
-if me then
-  redis.call('HSET', key('member', me.id), 'status', args.status)
-  pass_turn(me)
-  -- The batch may have made room, so look at the open queue again even if it did not fit before.
-  if args.updates[1] and has_due(key('open', me.role)) then ring(me.id) end
-end
+redis.call('HSET', key('member', me.id), 'status', args.status, 'load', args.load, 'room_tokens', args.room_tokens)
+pass_turn(me)
+-- The batch may have made room, so look at the open queue again even if it did not fit before.
+if args.updates[1] and redis.call('EXISTS', key('open', role)) == 1 then ring(me.id) end
 return 1

@@ -7,11 +7,12 @@ if old then delete(old) end
 local request = {
   id = args.id, gateway = me.id, arrived = now - args.age_ms,
   incarnation = args.incarnation, length = args.length, hash = args.hash,
+  prompt_length = args.prompt_length, final_length = args.final_length,
   speculation = args.speculation, k = 0, target = {}, draft = {},
 }
-redis.call('SET', key('spec', args.id), args.spec)
+redis.call('HSET', key('spec', args.id), 'spec', args.spec, 'marks', cmsgpack.pack(args.marks))
 redis.call('SET', key('tokens', args.id), args.tokens)
-redis.call('SADD', key('held', me.id), args.id)
+redis.call('ZADD', key('held', me.id), args.incarnation, args.id)
 offer(request, 'target', request.arrived)
 save(request)
 return 1

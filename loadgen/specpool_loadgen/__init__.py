@@ -1,0 +1,1 @@
+"""Workloads, the benchmark driver, and the baselines that pooling is compared with."""

@@ -1,0 +1,136 @@
+"""Sending one request, over gRPC or to an OpenAI-compatible server, and noting when its tokens come."""
+
+import json
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import aiohttp
+
+import specpool
+from specpool.errors import SpecpoolError, StartupError
+from specpool_loadgen.workloads import Request
+
+_CONNECT_TIMEOUT_S = 30
+
+
+@dataclass
+class Sample:
+    sent_s: float  # when it was due, so that a client that falls behind cannot hide a queue
+    chunks: list[tuple[float, float]] = field(default_factory=list)  # when, and how many tokens
+    ended_s: float | None = None  # None while it is under way
+    error: str | None = None
+
+    @property
+    def tokens(self) -> float:
+        return sum(count for _, count in self.chunks)
+
+
+class Driver(Protocol):
+    protocol: str
+    chunks_are_rounds: bool
+
+    async def open(self) -> str:
+        """Returns the model's name."""
+
+    async def send(self, request: Request, sample: Sample) -> None:
+        """Raises SpecpoolError if the request fails."""
+
+    async def close(self) -> None: ...
+
+
+class GrpcDriver:
+    protocol = "grpc"
+    chunks_are_rounds = True
+
+    def __init__(self, address: str, model: str | None = None) -> None:
+        self._client = specpool.AsyncClient(address, model=model)
+
+    async def open(self) -> str:
+        return (await self._client.status()).model
+
+    async def send(self, request: Request, sample: Sample) -> None:
+        if request.messages:
+            stream = self._client.chat_stream(request.messages, **request.options)
+        else:
+            stream = self._client.generate_stream(request.prompt or "", **request.options)
+        async with stream:
+            async for chunk in stream:
+                sample.chunks.append((time.perf_counter(), len(chunk.token_ids)))
+            await stream.result()
+
+    async def close(self) -> None:
+        await self._client.close()
+
+
+class OpenAiDriver:
+    """A chunk does not say how many tokens it has, so the usage at the end is shared out by length of text."""
+
+    protocol = "openai"
+    chunks_are_rounds = False
+
+    def __init__(self, url: str, model: str | None = None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise StartupError("--url must start with http:// or https://")
+        self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._model = model
+
+    async def open(self) -> str:
+        key = os.environ.get("OPENAI_API_KEY")
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
+            read_bufsize=1 << 20,
+        )
+        if self._model is None:
+            try:
+                timeout = aiohttp.ClientTimeout(total=_CONNECT_TIMEOUT_S)
+                async with self._session.get(f"{self._base}/models", raise_for_status=True, timeout=timeout) as reply:
+                    self._model = str((await reply.json(content_type=None))["data"][0]["id"])
+            except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+                raise StartupError(f"cannot list the models at --url ({error!s:.200}); is it up?") from error
+        return self._model
+
+    async def send(self, request: Request, sample: Sample) -> None:
+        body = {"model": self._model, "stream": True, "stream_options": {"include_usage": True}, **request.options}
+        body |= {"messages": request.messages} if request.messages else {"prompt": request.prompt}
+        route = "chat/completions" if request.messages else "completions"
+        try:
+            async with self._session.post(f"{self._base}/{route}", json=body) as reply:
+                if reply.status != 200:
+                    raise SpecpoolError(f"HTTP {reply.status}: {(await reply.text(errors='replace'))[:200]}")
+                await _read_events(reply.content, sample)
+        except (aiohttp.ClientError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise SpecpoolError(f"{type(error).__name__}: {error}") from error
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+async def _read_events(lines: aiohttp.StreamReader, sample: Sample) -> None:
+    arrivals: list[tuple[float, int]] = []  # when, and how many characters
+    tokens, finished = None, False
+    async for line in lines:
+        if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+            continue
+        event: dict[str, Any] = json.loads(line[5:])
+        if event.get("error"):
+            raise SpecpoolError(str(event["error"])[:200])
+        tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+        for choice in event.get("choices") or ():
+            delta = choice.get("delta") or {}
+            text = (
+                choice.get("text") or delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning")
+            )
+            finished = finished or bool(choice.get("finish_reason"))
+            if text:  # a chunk with only a role is no first token
+                arrivals.append((time.perf_counter(), len(text)))
+    if not finished:
+        raise SpecpoolError("the stream ended before the answer did")
+    if tokens is None:
+        raise SpecpoolError("the server sent no usage, so its tokens cannot be counted")
+    arrivals = arrivals or [(time.perf_counter(), 1)]
+    characters = sum(count for _, count in arrivals)
+    sample.chunks = [(when_s, tokens * count / characters) for when_s, count in arrivals]

@@ -1,0 +1,123 @@
+"""A run's figures, as JSON and as a table. docs/bench.md defines each."""
+
+import dataclasses
+import os
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from specpool import WorkerStatus
+from specpool_loadgen.drivers import Sample
+from specpool_loadgen.runner import Record
+
+VERSION = 1
+MOST_HOST_CPU = 0.7  # above this, an emulated run measures the host
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Objectives:
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+
+
+def summarize(record: Record, objectives: Objectives) -> Result:
+    scale, first, last = record.slowdown or 1.0, record.first, record.last
+    real_s = last.time_s - first.time_s
+    window_s = real_s / scale
+    counted = [sample for sample in record.samples if sample.sent_s >= first.time_s and sample.ended_s]
+    latencies = [_latencies_ms(sample, scale) for sample in counted if sample.error is None]
+    errors = Counter(sample.error for sample in counted if sample.error)
+
+    tokens, rounds = 0.0, 0
+    for sample in record.samples:
+        for index, (time_s, count) in enumerate(sample.chunks):
+            if first.time_s <= time_s <= last.time_s and sample.error is None:
+                tokens, rounds = tokens + count, rounds + (index > 0)
+    met = sum(_within(ttft, objectives.ttft_ms) and _within(tpot, objectives.tpot_ms) for ttft, tpot, _ in latencies)
+    judged = counted and (objectives.ttft_ms or objectives.tpot_ms)
+    return {
+        "format": "specpool-bench",
+        "version": VERSION,
+        "basis": "emulated" if record.slowdown else "measured",
+        "slowdown": record.slowdown,
+        "model": record.model,
+        "settings": {"protocol": record.protocol, **dataclasses.asdict(record.schedule)},
+        "window_s": window_s,
+        "completed": len(latencies),
+        "errors": errors.total(),
+        "error_messages": dict(errors.most_common(5)),
+        "tokens_per_s": tokens / window_s,
+        "request_rounds_per_s": rounds / window_s if record.chunks_are_rounds else None,
+        **{
+            name: _percentiles([each[index] for each in latencies])
+            for index, name in enumerate(("ttft_ms", "tpot_ms", "latency_ms"))
+        },
+        "objectives": dataclasses.asdict(objectives),
+        "attainment": met / len(counted) if judged else None,
+        "pools": {
+            role: _pool(role, first.workers, last.workers, real_s)
+            for role in sorted({worker.role for worker in last.workers})
+        },
+        "host_cpu": (last.host_busy_s - first.host_busy_s) / real_s / (os.cpu_count() or 1),
+    }
+
+
+def table(result: Result) -> str:
+    emulated = result["basis"] == "emulated"
+    basis = f"EMULATED, in emulated time (slowed {result['slowdown']:g} times)" if emulated else "measured"
+    rows = [
+        ("requests", f"{result['completed']} completed, {result['errors']} failed, in {result['window_s']:.1f} s"),
+        ("tokens/s", f"{result['tokens_per_s']:.1f}"),
+        ("request-rounds/s", _number(result["request_rounds_per_s"])),
+        ("", "".join(f"{name:>10}" for name in ("p50", "p95", "p99"))),
+    ]
+    for label, name in (("first token, ms", "ttft_ms"), ("per token, ms", "tpot_ms"), ("request, ms", "latency_ms")):
+        rows.append((label, "".join(f"{_number(value):>10}" for value in result[name].values())))
+    if result["attainment"] is not None:
+        rows.append(("attainment", f"{result['attainment']:.1%}"))
+    for role, pool in result["pools"].items():
+        pulled = f"{pool['kv_bytes_received'] / 1e6:.0f} MB of KV pulled"
+        rows.append((f"{role} pool", f"{pool['workers']} workers, {pool['busy']:.0%} busy, {pulled}"))
+    if emulated:
+        warning = "; too high for this run to count: raise the slowdown" if result["host_cpu"] > MOST_HOST_CPU else ""
+        rows.append(("host CPU", f"{result['host_cpu']:.0%}{warning}"))
+    rows += [("error", f"{count} x {message!r}") for message, count in result["error_messages"].items()]
+    return "\n".join([f"{result['model']}: {basis}", *(f"  {label:<18}{text}" for label, text in rows)])
+
+
+def _latencies_ms(sample: Sample, scale: float) -> tuple[float, float | None, float]:
+    """To the first token, for each later token, and to the last."""
+    first_ms, last_ms = (1000 * (sample.chunks[index][0] - sample.sent_s) / scale for index in (0, -1))
+    return first_ms, (last_ms - first_ms) / (sample.tokens - 1) if sample.tokens > 1.5 else None, last_ms
+
+
+def _within(value: float | None, objective: float | None) -> bool:
+    return value is None or objective is None or value <= objective
+
+
+def _percentiles(values: list[float | None]) -> dict[str, float | None]:
+    """By nearest rank, so that each is a value that a request really had."""
+    ranked = sorted(value for value in values if value is not None)
+    return {f"p{share}": ranked[-(-len(ranked) * share // 100) - 1] if ranked else None for share in (50, 95, 99)}
+
+
+def _pool(role: str, before: list[WorkerStatus], after: list[WorkerStatus], real_s: float) -> Result:
+    earlier = {worker.id: worker for worker in before}
+    workers = [worker for worker in after if worker.role == role]
+
+    def gain(worker: WorkerStatus, counter: str) -> Any:
+        return getattr(worker, counter) - getattr(earlier.get(worker.id, WorkerStatus()), counter)
+
+    counters = ("rounds", "batches", "drafted_tokens", "accepted_tokens", "preemptions", "requests_moved_in")
+    return {
+        "workers": len(workers),
+        "busy": min(sum(gain(worker, "busy_s") for worker in workers) / len(workers) / real_s, 1.0),
+        "kv_bytes_received": sum(gain(worker, "kv_blocks_received") * worker.kv_block_bytes for worker in workers),
+        **{counter: sum(gain(worker, counter) for worker in workers) for counter in counters},
+    }
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"

@@ -1,0 +1,135 @@
+"""One benchmark run: sends requests on a schedule, and records what comes back."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import psutil
+
+import specpool
+from specpool.errors import SpecpoolError, StartupError
+from specpool_loadgen.arrivals import Schedule, arrival_times_s
+from specpool_loadgen.drivers import Driver, Sample
+from specpool_loadgen.workloads import Request
+
+_MOST_UNDER_WAY = 20_000
+
+
+@dataclass(frozen=True)
+class Reading:
+    time_s: float
+    workers: list[specpool.WorkerStatus]
+    host_busy_s: float  # summed over the cores of the machine that runs the benchmark
+
+
+@dataclass(frozen=True)
+class Record:
+    """Times are real seconds. Rates are taken between the two readings."""
+
+    model: str
+    protocol: str
+    chunks_are_rounds: bool
+    schedule: Schedule
+    slowdown: float | None  # None on real devices
+    samples: list[Sample]
+    first: Reading
+    last: Reading
+
+
+async def run(driver: Driver, requests: Iterator[Request], schedule: Schedule, status_address: str | None) -> Record:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(driver.close)
+        model = await driver.open()
+        gateway = await stack.enter_async_context(specpool.AsyncClient(status_address)) if status_address else None
+        start = await _read(gateway, must_answer=True)
+        slowdown = _slowdown(start.workers, model)
+        sender = _Sender(driver, itertools.islice(requests, schedule.requests), schedule, slowdown or 1.0)
+
+        sending = asyncio.create_task(sender.send_all())
+        stack.callback(sending.cancel)
+        first = start
+        if schedule.warmup_s:
+            await asyncio.wait([sending], timeout=schedule.warmup_s * (slowdown or 1))
+            if sending.done():
+                raise StartupError("every request had ended before --warmup did; send more, or warm up for less")
+            first = await _read(gateway)
+        await asyncio.wait([sending], timeout=sender.end_s - time.perf_counter() if schedule.duration_s else None)
+        if schedule.duration_s and not schedule.requests:  # an open loop may have sent its last request early
+            await asyncio.sleep(sender.end_s - time.perf_counter())
+        last = await _read(gateway)
+        if schedule.drain or sending.done():
+            await sending
+        else:
+            sending.cancel()
+            await asyncio.wait([sending])
+    return Record(model, driver.protocol, driver.chunks_are_rounds, schedule, slowdown, sender.samples, first, last)
+
+
+class _Sender:
+    def __init__(self, driver: Driver, requests: Iterator[Request], schedule: Schedule, scale: float) -> None:
+        self.samples: list[Sample] = []
+        self._start_s = time.perf_counter()
+        self.end_s = self._start_s + scale * (schedule.warmup_s + (schedule.duration_s or math.inf))
+        self._driver = driver
+        self._requests = requests
+        self._schedule = schedule
+        self._scale = scale
+        self._under_way = 0
+
+    async def send_all(self) -> None:
+        schedule = self._schedule
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(schedule.clients or 0):
+                tasks.create_task(self._client())
+            times_s = arrival_times_s(schedule.rate, schedule.burstiness, schedule.seed) if schedule.rate else ()
+            for time_s, request in zip(times_s, self._requests, strict=False):
+                if (due_s := self._start_s + time_s * self._scale) >= self.end_s:
+                    break
+                await asyncio.sleep(due_s - time.perf_counter())
+                tasks.create_task(self._send(request, due_s))
+
+    async def _client(self) -> None:
+        while time.perf_counter() < self.end_s and (request := next(self._requests, None)):
+            await self._send(request, time.perf_counter())
+            await asyncio.sleep(0)  # a request that fails at once must not keep the loop from everything else
+
+    async def _send(self, request: Request, due_s: float) -> None:
+        sample = Sample(due_s)
+        self.samples.append(sample)
+        self._under_way += 1
+        try:
+            if self._under_way > _MOST_UNDER_WAY:
+                raise SpecpoolError(f"not sent: {_MOST_UNDER_WAY} requests were already under way")
+            async with asyncio.timeout(self._schedule.timeout_s * self._scale):
+                await self._driver.send(request, sample)
+        except SpecpoolError as error:
+            sample.error = str(error)
+        except TimeoutError:
+            sample.error = f"no whole answer within {self._schedule.timeout_s:g} s"
+        finally:
+            self._under_way -= 1
+        sample.ended_s = time.perf_counter()
+
+
+async def _read(gateway: specpool.AsyncClient | None, *, must_answer: bool = False) -> Reading:
+    workers = []
+    try:
+        workers = list((await gateway.status()).workers) if gateway else []
+    except SpecpoolError:  # a gateway that has died under load must not cost the whole run's figures
+        if must_answer:
+            raise
+    cpu = psutil.cpu_times()
+    return Reading(time.perf_counter(), workers, sum(cpu) - cpu.idle - getattr(cpu, "iowait", 0))
+
+
+def _slowdown(workers: list[specpool.WorkerStatus], model: str) -> float | None:
+    slowdowns = {worker.emulated_slowdown for worker in workers}
+    if len(slowdowns) > 1:
+        raise StartupError("the workers do not keep the same time: give every emulated device the same slowdown")
+    if not workers and model.startswith("emulated:"):
+        raise StartupError("these devices are emulated: give --address too, so that their slowdown can be read")
+    return next(iter(slowdowns), None) or None

@@ -1,0 +1,59 @@
+"""`specpool profile`."""
+
+import logging
+import os
+import platform
+import re
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from specpool.cli.engine_settings import engine_settings
+from specpool.errors import StartupError
+from specpool.host.resources import usable_cores
+from specpool.models.emulated import is_emulated
+from specpool.models.profile import Profile, StageProfile
+from specpool.scheduling.blocks import BLOCK_TOKENS
+from specpool.worker.setup import EngineSettings, start_engine
+
+logger = logging.getLogger(__name__)
+
+_NOTES = [
+    "Measured: each pass time is the median of three.",
+    "Assumed: acceptance and the link and host bandwidths are defaults. Set them to your own.",
+]
+
+
+def profile(args: Namespace) -> None:
+    if is_emulated(args.target) or is_emulated(args.draft or ""):
+        raise StartupError("an emulated device has nothing to measure; give real models")
+    output = Path(args.output)
+    if output.is_dir() or not os.access(output.parent, os.W_OK):
+        raise StartupError(f"cannot write {output}")
+    target, form = _measure("target", engine_settings(args, "target", args.target))
+    draft = None
+    if args.draft:
+        settings = engine_settings(args, "draft", args.draft)
+        draft, _ = _measure("draft", replace(settings, dtype="auto", quantization=args.draft_quantization))
+    device = f"{_cpu_name()}, {args.threads or usable_cores()} threads, {form}"
+    result = Profile(
+        format="specpool-profile", version=1, device=device, basis="measured", notes=_NOTES, target=target, draft=draft
+    )
+    partial = output.with_name(f".{output.name}.{os.getpid()}")  # an emulated device may be reading the file
+    partial.write_text(result.model_dump_json(indent=2) + "\n")
+    partial.replace(output)
+    logger.info("wrote %s", output)
+
+
+def _measure(role: str, settings: EngineSettings) -> tuple[StageProfile, str]:
+    engine = start_engine(role, settings, measure_thoroughly=True)
+    status = engine.status
+    per_token, total = status.kv_block_bytes // BLOCK_TOKENS, status.kv_blocks * status.kv_block_bytes
+    weights = status.dtype if status.quantization == "none" else status.quantization
+    return StageProfile.of(status.model, per_token, total, engine.model.cost), f"{status.kernels} kernels, {weights}"
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()

@@ -1,0 +1,119 @@
+"""Model names of the form `emulated:PROFILE[,OPTION=NUMBER...]`, which ask for an emulated device."""
+
+import logging
+import math
+import os
+import string
+import time
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from specpool.errors import StartupError
+from specpool.host.cache import cache_folder
+from specpool.models.profile import StageProfile, read_profile
+from specpool.scheduling.cost import Work
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "emulated:"
+_BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
+VOCAB_SIZE = len(_BYTES)
+ALPHABET = [_BYTES.index(letter) for letter in string.ascii_lowercase]  # the tokens that are ever generated
+
+_SHIPPED = Path(__file__).parent / "profiles"
+_OPTIONS = {"slowdown": (0.01, 1000), "speed": (0.001, 1000), "acceptance": (0, 1)}
+_REFRESH_S = 0.2
+_CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+
+
+def is_emulated(source: str) -> bool:
+    return source.startswith(PREFIX)
+
+
+class Emulation:
+    """Times are real seconds: the profile's, stretched by `slowdown`."""
+
+    def __init__(self, source: str) -> None:
+        name, self._options = _parse(source.removeprefix(PREFIX))
+        shipped = {path.stem: path for path in _SHIPPED.glob("*.json")}
+        self._path = shipped.get(name) or Path(name).expanduser()
+        if not self._path.is_file():
+            raise StartupError(f"unknown profile {name!r}: give a file, or one of {', '.join(sorted(shipped))}")
+        self._changed_ns = self._path.stat().st_mtime_ns
+        self._checked_s = time.monotonic()
+        self.profile = read_profile(self._path)
+        self.name = PREFIX + self._path.stem
+        self.slowdown = self._options.get("slowdown", 1.0)
+
+    @property
+    def acceptance(self) -> float:
+        return self._options.get("acceptance", self.profile.acceptance)
+
+    def stage(self, role: str) -> StageProfile:
+        stage = self.profile.target if role == "target" else self.profile.draft
+        if stage is None:
+            raise StartupError(f"the profile {self._path} has no draft")
+        return stage
+
+    def pass_s(self, role: str, work: Work) -> float:
+        return self.stage(role).cost.pass_s(work) * self.slowdown / self._options.get("speed", 1)
+
+    def link_s(self, size_bytes: int) -> float:
+        return size_bytes / self.profile.link_bytes_per_s * self.slowdown
+
+    def host_copy_s(self, size_bytes: int) -> float:
+        return size_bytes / self.profile.host_bytes_per_s * self.slowdown
+
+    def refresh(self) -> None:
+        """Takes up changes to the profile's file, so that acceptance and speeds can change under load."""
+        if time.monotonic() - self._checked_s < _REFRESH_S:
+            return
+        self._checked_s = time.monotonic()
+        try:
+            if (changed_ns := self._path.stat().st_mtime_ns) != self._changed_ns:
+                self._changed_ns = changed_ns
+                fresh = read_profile(self._path)
+                self.profile = fresh.model_copy(update={"draft": fresh.draft or self.profile.draft})
+        except FileNotFoundError:
+            pass  # an editor is replacing it
+        except (OSError, StartupError) as error:
+            logger.warning("keeping the last good profile: %s", error)
+
+
+def stand_in_folder() -> Path:
+    """A model folder without weights, whose tokenizer has one token for each byte."""
+    folder = cache_folder("emulated-1")
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(_BYTES)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    sizes = f'"vocab_size": {VOCAB_SIZE}, "max_position_embeddings": 32768'
+    files = {
+        "tokenizer.json": tokenizer.to_str(),
+        "tokenizer_config.json": '{"tokenizer_class": "PreTrainedTokenizerFast"}',
+        "chat_template.jinja": _CHAT_TEMPLATE,
+        "config.json": f'{{"model_type": "llama", "bos_token_id": null, "eos_token_id": null, {sizes}}}',
+    }
+    for name, text in files.items():
+        if not (folder / name).exists():
+            partial = folder / f"{name}.{os.getpid()}"  # other workers may be doing the same
+            partial.write_text(text)
+            partial.replace(folder / name)
+    return folder
+
+
+def _parse(text: str) -> tuple[str, dict[str, float]]:
+    options = {}
+    while "=" in text.rpartition(",")[2] and "," in text and not Path(text).is_file():
+        text, _, option = text.rpartition(",")
+        name, _, value = option.partition("=")
+        if name not in _OPTIONS:
+            raise StartupError(f"unknown emulation option {name!r}; there are {', '.join(_OPTIONS)}")
+        try:
+            options[name] = float(value)
+        except ValueError:
+            options[name] = math.nan
+        low, high = _OPTIONS[name]
+        if not low <= options[name] <= high:
+            raise StartupError(f"the emulation option {name} must be from {low} to {high}, not {value!r}")
+    return text, options

@@ -1,0 +1,85 @@
+"""The profile file: what a device's passes cost. `specpool profile` writes one, and an emulated device reads one."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from specpool.errors import StartupError
+from specpool.scheduling.cost import CostModel
+
+VERSION = 1
+
+_Positive = Annotated[float, Field(gt=0)]
+_Price = Annotated[float, Field(ge=0)]
+_Count = Annotated[int, Field(gt=0)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+
+class StageProfile(_Section):
+    model: str
+    kv_bytes_per_token: _Count
+    kv_cache_bytes: _Count
+    pass_ms_by_tokens: Annotated[dict[_Count, _Positive], Field(min_length=1)]
+    logit_row_ms: _Price = 0
+    context_token_ms: _Price = 0
+    attention_pair_ms: _Price = 0
+
+    @classmethod
+    def of(cls, model: str, kv_bytes_per_token: int, kv_cache_bytes: int, cost: CostModel) -> Self:
+        return cls(
+            model=model,
+            kv_bytes_per_token=kv_bytes_per_token,
+            kv_cache_bytes=kv_cache_bytes,
+            pass_ms_by_tokens={tokens: _ms(seconds) for tokens, seconds in zip(cost.tokens, cost.seconds, strict=True)},
+            logit_row_ms=_ms(cost.logit_row_s),
+            context_token_ms=_ms(cost.context_token_s),
+            attention_pair_ms=_ms(cost.attention_pair_s),
+        )
+
+    @cached_property
+    def cost(self) -> CostModel:
+        tokens = tuple(sorted(self.pass_ms_by_tokens))
+        prices = (self.logit_row_ms, self.context_token_ms, self.attention_pair_ms)
+        seconds = tuple(self.pass_ms_by_tokens[count] / 1000 for count in tokens)
+        return CostModel(tokens, seconds, *(price / 1000 for price in prices))
+
+
+class Profile(_Section):
+    format: Literal["specpool-profile"]
+    version: Literal[1]
+    device: str
+    basis: Literal["measured", "extrapolated", "assumed"]
+    notes: list[str] = []
+    acceptance: Annotated[float, Field(ge=0, le=1)] = 0.73
+    link_bytes_per_s: _Positive = 25e9 / 8
+    host_bytes_per_s: _Positive = 26e9
+    host_cache_bytes: Annotated[int, Field(ge=0)] = 0
+    target: StageProfile
+    draft: StageProfile | None = None
+
+
+def read_profile(path: Path) -> Profile:
+    try:
+        content = json.loads(path.read_bytes())
+        version = content.get("version") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > VERSION:
+            raise StartupError(f"{path} is a version {version} profile, and this release reads up to {VERSION}")
+        return Profile.model_validate(content)
+    except OSError as error:
+        raise StartupError(f"cannot read the profile {path}: {error.strerror}") from error
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"])) or "the file"
+        raise StartupError(f"{path} is not a valid profile: {where}: {problem['msg']}") from None
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+
+
+def _ms(seconds: float) -> float:
+    return float(f"{seconds * 1000:.4g}")

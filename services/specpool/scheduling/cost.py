@@ -1,0 +1,96 @@
+"""What a pass costs on a device, and what a block costs on a link."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# A timing moves the whole model a little, so that a device that slows is seen at every size, and moves the terms
+# that it exercised further.
+_SHARED_RATE, _OWN_RATE = 0.05, 0.2
+_MOST_SURPRISE = 2.0  # one stall must not rewrite the model
+_LINK_MEMORY = 0.8
+_LINK_HOPE = 0.98
+
+
+class Work(NamedTuple):
+    """One forward pass."""
+
+    tokens: int
+    logit_rows: int
+    context_tokens: int = 0  # KV that is read, summed over the sequences
+    attention_pairs: int = 0  # each token times the tokens before it
+
+
+class CostModel(NamedTuple):
+    """A curve over the tokens in a pass, plus a price for each of Work's other counts."""
+
+    tokens: tuple[int, ...]  # rising
+    seconds: tuple[float, ...]
+    logit_row_s: float = 0.0
+    context_token_s: float = 0.0
+    attention_pair_s: float = 0.0
+
+    def pass_s(self, work: Work) -> float:
+        low, high, low_weight, high_weight = self._weights(work.tokens)
+        return low_weight * self.seconds[low] + high_weight * self.seconds[high] + sum(self._extras_s(work))
+
+    def prefill_s(self, start: int, end: int) -> float:
+        """Device time for the positions from `start` to `end`, in passes large enough to be efficient."""
+        count = max(end - start, 0)
+        return count * (self.seconds[-1] / self.tokens[-1] + self.attention_pair_s * (start + end) / 2)
+
+    def corrected(self, work: Work, measured_s: float) -> "CostModel":
+        predicted_s = self.pass_s(work)
+        surprise = min(max(measured_s / predicted_s, 1 / _MOST_SURPRISE), _MOST_SURPRISE)
+
+        def moved(value: float, part_s: float) -> float:
+            return float(value * surprise ** (_SHARED_RATE + _OWN_RATE * part_s / predicted_s))
+
+        low, high, low_weight, high_weight = self._weights(work.tokens)
+        weights = {low: low_weight, high: high_weight}
+        seconds = tuple(moved(value, weights.get(i, 0) * value) for i, value in enumerate(self.seconds))
+        return CostModel(self.tokens, seconds, *map(moved, self[2:], self._extras_s(work)))
+
+    def _extras_s(self, work: Work) -> tuple[float, float, float]:
+        return (
+            self.logit_row_s * work.logit_rows,
+            self.context_token_s * work.context_tokens,
+            self.attention_pair_s * work.attention_pairs,
+        )
+
+    def _weights(self, tokens: int) -> tuple[int, int, float, float]:
+        """The curve is flat before its first point, and in proportion to the tokens after its last."""
+        high = bisect_left(self.tokens, tokens)
+        if high == 0:
+            return 0, 0, 0.0, 1.0
+        if high == len(self.tokens):
+            return high - 1, high - 1, 0.0, tokens / self.tokens[-1]
+        share = (tokens - self.tokens[high - 1]) / (self.tokens[high] - self.tokens[high - 1])
+        return high - 1, high, 1 - share, share
+
+
+def round_s(cost: CostModel, role: str, requests: int, k: int, context: int) -> float:
+    """One batch of running requests: a draft takes k narrow passes, and a target one wide pass."""
+    passes, width = (max(k, 1), 1) if role == "draft" else (1, k + 1)
+    tokens = requests * width
+    return passes * cost.pass_s(Work(tokens, tokens, requests * context, tokens * context))
+
+
+@dataclass
+class LinkCost:
+    """Seconds for each block that a worker pulls, over its recent transfers. Free until one has been timed."""
+
+    _seconds: float = 0.0
+    _blocks: float = 0.0
+
+    @property
+    def block_s(self) -> float:
+        return self._seconds / self._blocks if self._blocks else 0.0
+
+    def record(self, blocks: int, seconds: float) -> None:
+        self._seconds = self._seconds * _LINK_MEMORY + seconds
+        self._blocks = self._blocks * _LINK_MEMORY + blocks
+
+    def passed_over(self) -> None:
+        """A link that is never used is never timed again, so each refusal makes it look a little better."""
+        self._seconds *= _LINK_HOPE

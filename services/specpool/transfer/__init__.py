@@ -1,0 +1,1 @@
+"""The KV side channel: blocks straight from one worker to another."""

@@ -1,0 +1,140 @@
+"""Everything that a worker does with the pool between one batch and the next, or while one runs."""
+
+import math
+import time
+from dataclasses import replace
+from typing import Generic
+
+from specpool.pool.replies import Grant
+from specpool.pool.worker_side import WorkerPool
+from specpool.scheduling.batching import NO_ROOM, Slot
+from specpool.scheduling.cost import Work, round_s
+from specpool.scheduling.placement import Load, Move, Policy
+from specpool.v1.common_pb2 import WorkerStatus
+from specpool.worker.direct import DirectJobs
+from specpool.worker.job import Outcome, Situation, Stage
+from specpool.worker.mover import Mover
+from specpool.worker.pooled import PooledJobs
+from specpool.worker.setup import Engine
+
+
+class Planner(Generic[Outcome]):
+    """One thread at a time uses it. It leaves the running batch's sequences alone, so it can work beside a pass."""
+
+    def __init__(
+        self, engine: Engine, stage: Stage[Outcome], pool: WorkerPool, mover: Mover, policy: Policy, patience_s: float
+    ) -> None:
+        """`patience_s` is the longest wait that one of this worker's own updates can ask of it."""
+        self.pooled = PooledJobs(stage, engine.scheduler, mover, engine.status)
+        self.direct: DirectJobs[Outcome] = DirectJobs(engine.scheduler)
+        self.counters = WorkerStatus()
+        self.status = engine.status  # replaced, never changed, so other threads may read it
+        self.situation = Situation()
+        self.has_turn = False
+        self._refused_turn = False
+        self._due_s = 0.0  # until when the next exchange may block
+        self._patience_s = patience_s
+        self._engine = engine
+        self._pool = pool
+        self._mover = mover
+        self._policy = policy
+        self._k = self._context = 0
+
+    def exchange(self, *, may_wait: bool) -> None:
+        """Reports to the pool, claims for the next batch, and takes on new requests."""
+        started_s, pooled, mover = time.perf_counter(), self.pooled, self._mover
+        with mover.books:
+            pooled.collect()
+            wants_turn = bool(self.direct.running or pooled.runnable())
+            load = self._load()
+        sent, pooled.updates = pooled.updates, []
+        wait_s = 0.0
+        if may_wait and (self._refused_turn or not wants_turn):
+            wait_s = max(min(self._due_s - started_s, self._patience_s if sent else math.inf), 0)
+        grant = self._pool.exchange(
+            sent, self.snapshot(), load, seats=pooled.free_seats(), wait_s=wait_s, wants_turn=wants_turn
+        )
+        if wait_s:
+            started_s = time.perf_counter()
+        with mover.books:
+            pooled.accept(grant)
+            pooled.collect()
+        self.has_turn, self._refused_turn = grant.has_turn, wants_turn and not grant.has_turn
+        self._due_s = time.perf_counter() + grant.wait_s
+        self.situation = Situation(grant.now_ms, grant.drafts_live, self._policy.keeps or not grant.peers)
+        self._place(grant)
+        with mover.books:
+            mover.spill()
+        self.counters.planning_s += time.perf_counter() - started_s
+        # Nothing rings the bell for what has changed here since the report.
+        if pooled.updates or grant.dropped:
+            self._due_s = 0
+
+    def expect(self, slots: list[Slot]) -> float:
+        """Notes the shape of a batch that is about to run, and returns how long it should take."""
+        role, cost = self.status.role, self._engine.model.cost
+        context = sum(slot.sequence.computed for slot in slots)
+        lookahead = sum(slot.lookahead for slot in slots)
+        self._context = context // len(slots)
+        if role == "target":
+            self._k = round(lookahead / len(slots))
+            tokens = sum(slot.count for slot in slots) + lookahead
+            return cost.pass_s(Work(tokens, len(slots) + lookahead, context, tokens * self._context))
+        self._k = 1 + max(slot.lookahead for slot in slots)
+        tokens = sum(slot.count for slot in slots)
+        first_s = cost.pass_s(Work(tokens, len(slots), context, tokens * self._context))
+        return first_s + (self._k - 1) * round_s(cost, role, len(slots), 1, self._context)
+
+    def snapshot(self) -> WorkerStatus:
+        scheduler = self._engine.scheduler
+        status = WorkerStatus(
+            active_requests=len(scheduler.resident),
+            kv_blocks_in_use=scheduler.blocks.in_use,
+            cached_tokens=scheduler.blocks.reused_tokens,
+            requests_moved_in=self.pooled.moved_in,
+        )
+        for part in (self._engine.status, self.counters, self._mover.counters()):
+            status.MergeFrom(part)
+        self.status = status
+        return status
+
+    def _place(self, grant: Grant) -> None:
+        """Requests that nobody holds come first; only when there are none is a busier peer relieved."""
+        if not grant.oldest_open_length and not grant.peers:
+            return
+        me, policy = replace(self._load(), requests=grant.requests), self._policy
+        if grant.oldest_open_length:
+            if me.room.fits(grant.oldest_open_length) or grant.oldest_open_length >= me.max_length:
+                choice = policy.admit(me, grant.peers, self._pool.offers(policy.reach))
+                self._adopt(choice.moves)
+                if choice.reconsider_s is not None:
+                    self._due_s = min(self._due_s, time.perf_counter() + choice.reconsider_s)
+        elif me.room.fits(1) and (peer := policy.busiest(me, grant.peers)):
+            self._adopt(policy.relieve(me, peer, self._pool.offers(policy.reach, peer.id)))
+
+    def _adopt(self, moves: list[Move]) -> None:
+        if moves:
+            claims = self._pool.adopt(moves)
+            with self._mover.books:
+                self.pooled.adopt(moves, claims)
+                self.pooled.collect()
+            self._due_s = 0
+
+    def _load(self) -> Load:
+        status, scheduler = self._engine.status, self._engine.scheduler
+        room = scheduler.room()
+        return Load(
+            id=status.id,
+            role=status.role,
+            address=status.address,
+            kv_id=status.kv_id,
+            max_length=status.max_model_len,
+            batch_size=scheduler.limits.batch_size,
+            cost=self._engine.model.cost,
+            pull_block_s=self._mover.pull_block_s,
+            room=NO_ROOM if self.direct.waiting else room,
+            requests=0,  # the pool counts them
+            prefill_tokens=scheduler.limits.max_tokens - room.prefill_tokens,
+            k=self._k,
+            context=self._context,
+        )
