@@ -17,6 +17,7 @@ from specpool_loadgen.drivers import Driver, Sample
 from specpool_loadgen.workloads import Request
 
 _MOST_UNDER_WAY = 20_000
+_CANCEL_S = 0.5  # gRPC reports a cancelled call later, and to this event loop
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ async def run(driver: Driver, requests: Iterator[Request], schedule: Schedule, s
         else:
             sending.cancel()
             await asyncio.wait([sending])
+            await asyncio.sleep(_CANCEL_S)
     return Record(model, driver.protocol, driver.chunks_are_rounds, schedule, slowdown, sender.samples, first, last)
 
 

@@ -111,7 +111,9 @@ class Pooled:
             # A peer looks at the pool at least once a batch. One that has let two go by is not coming.
             batch_s = loads[taker].lap_s(min(loads[taker].requests, loads[taker].batch_size), like)
             patience_s = min(2 * batch_s + _LEAST_PATIENCE_S, lead_s)
-            if (me.id in near and starts[me.id].seconds <= starts[taker].seconds * _TIE) or offer.waited_s >= patience_s:
+            if (
+                me.id in near and starts[me.id].seconds <= starts[taker].seconds * _TIE
+            ) or offer.waited_s >= patience_s:
                 taker = me.id
                 moves.append(Move(offer.id, starts[me.id].source))
             else:
