@@ -36,15 +36,16 @@ class System:
     duration_s: float = 10
 
 
+# Windows are about one request's lifetime, and slowdowns about the least that pass the check.
 SYSTEMS = {
     "pooled 2+2": System("pooled", 2, 2),
-    "pooled 1+3": System("pooled", 1, 3, slowdown=4, duration_s=8),
-    "pooled 2+2, forced to move": System("restless", 2, 2, slowdown=6, duration_s=6),
-    "paired": System("paired", 2, 2, draft_batch=32),
+    "pooled 1+3": System("pooled", 1, 3, slowdown=4, warmup_s=4, duration_s=9),
+    "pooled 2+2, forced to move": System("restless", 2, 2, slowdown=4, duration_s=8),
+    "paired": System("paired", 2, 2, draft_batch=32, slowdown=2),
     "co-located": System("co-located", 4, 4, draft_batch=32, slowdown=4, warmup_s=3, duration_s=9),
-    "pooled 1+3, tuned": System("pooled", 1, 3, k=2, target_batch=128, slowdown=5, warmup_s=5, duration_s=5),
-    "paired, tuned": System("paired", 2, 2, k=2, target_batch=96, draft_batch=96, slowdown=4, duration_s=6),
-    "co-located, tuned": System("co-located", 4, 4, k=1, target_batch=128, slowdown=6, warmup_s=4, duration_s=4),
+    "pooled 1+3, tuned": System("pooled", 1, 3, k=2, target_batch=64, slowdown=4, warmup_s=4, duration_s=8),
+    "paired, tuned": System("paired", 2, 2, k=1, target_batch=96, draft_batch=96, slowdown=3, warmup_s=4, duration_s=7),
+    "co-located, tuned": System("co-located", 4, 4, k=1, target_batch=128, slowdown=10, warmup_s=2, duration_s=4.5),
     "plain": System("pooled", 0, 4, k=0, target_batch=256, slowdown=5, warmup_s=3, duration_s=5.6),
 }
 BOUNDED = ("pooled 2+2", "pooled 1+3", "pooled 2+2, forced to move")  # by their targets, in full batches
@@ -65,7 +66,7 @@ def start_workers(rig: Rig, system: System, emulation: Emulation) -> None:
     target, draft = emulation.stage("target"), emulation.stage("draft")
     # A shared device has room for as many tokens of each model's KV as fit beside both models' weights.
     tokens = int((target.kv_cache_bytes - DRAFT_WEIGHT_BYTES) / (target.kv_bytes_per_token + draft.kv_bytes_per_token))
-    common = {"max_active_requests": CLIENTS, "transfer_timeout": 5 * emulation.slowdown}
+    common = {"max_active_requests": CLIENTS}
     common["max_batch_tokens"] = 1 << 15  # so that the first prompts all start together; later passes are far smaller
     for _ in range(system.targets):
         known = {worker.id for worker in rig.workers("target")} if coupled else set()
@@ -76,7 +77,7 @@ def start_workers(rig: Rig, system: System, emulation: Emulation) -> None:
             speculation=system.k,
             max_batch_size=system.target_batch,
             kv_cache_size=tokens * target.kv_bytes_per_token if shared else None,
-            draft_wait=5 * emulation.slowdown,
+            draft_wait=5,
             shared_device=device,
             **common,
         )

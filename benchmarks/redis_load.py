@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import multiprocessing
 import time
-from multiprocessing.synchronize import Barrier
 from typing import Any
 
 import redis
@@ -24,7 +22,7 @@ from specpool_loadgen.rig import Rig
 
 DEVICE = "emulated:rtx4090-qwen3,slowdown=2"
 WINDOW_S = 6
-COUPLES, BATCH = 3, 32
+BATCHES, BATCH = 1500, 32
 
 
 async def steady(rig: Rig, requests: int, running: int, context: int) -> dict[str, float]:
@@ -51,6 +49,7 @@ async def steady(rig: Rig, requests: int, running: int, context: int) -> dict[st
         for reader in readers:
             reader.cancel()
         await asyncio.gather(*readers, return_exceptions=True)
+    await asyncio.sleep(2)  # gRPC reports cancelled calls later, and to this event loop
     moved = sum(after[0][name] - before[0][name] for name in ("total_net_input_bytes", "total_net_output_bytes"))
     return {
         "bytes_per_round": round(moved / (after[2].rounds - before[2].rounds)),
@@ -71,10 +70,23 @@ def with_workers(requests: int, running: int, context: int) -> dict[str, float]:
         return asyncio.run(steady(rig, requests, running, context))
 
 
-def hammer(url: str, index: int, barrier: Barrier, counts: Any) -> None:
-    """A draft and a target that compute nothing, and pass one batch back and forth through the real scripts."""
-    address = PoolAddress(url, f"hammer{index}")
-    pools = {role: WorkerPool(address, Membership(role, role, role, 4)) for role in ("draft", "target")}
+class Recorder(WorkerPool):
+    """Once `tape` is set, keeps its commands there rather than sending them."""
+
+    tape: list[tuple[Any, ...]] | None = None
+    _last_reply = b""
+
+    def _pipeline(self, *commands: tuple[Any, ...]) -> bytes:
+        if self.tape is None:
+            self._last_reply = super()._pipeline(*commands)
+        else:
+            self.tape += commands
+        return self._last_reply
+
+
+def record_rounds(address: PoolAddress) -> list[tuple[Any, ...]]:
+    """What a draft and a target would send to pass one batch back and forth, and their gateway to read it."""
+    draft, target = (Recorder(address, Membership(role, role, role, 4)) for role in ("draft", "target"))
     status, cost = WorkerStatus(), CostModel((1,), (1.0,))
     load = Load("", "", "", "", 0, BATCH, cost, 0, Room(BATCH, 1 << 20, 0), 0, 0, 4, 0)
     progress = {f"{number:024}": Progress(1, [1] * 120) for number in range(BATCH)}
@@ -86,53 +98,50 @@ def hammer(url: str, index: int, barrier: Barrier, counts: Any) -> None:
             await gateway.submit(name, RequestSpec(sampling=SamplingParams()), [1] * 120, each.prefix)
 
     asyncio.run(submit())
-    for pool in pools.values():
+    tape: list[tuple[Any, ...]] = []
+    for pool in (draft, target):
         pool.join(status)
-    for role in ("target", "draft"):
-        pools[role].adopt([Move(name, None) for name in progress])
-    inbox, proposal = redis.Redis.from_url(url), Proposal(token_ids=[1, 2, 3, 4], confidences=[0.5] * 4)
-    barrier.wait()
-    end_s = time.monotonic() + WINDOW_S
-    while time.monotonic() < end_s:
-        proposals = [updates.propose(name, each.prefix, proposal) for name, each in progress.items()]
-        pools["draft"].exchange(proposals, status, load, seats=0)
-        pools["target"].exchange([], status, load, seats=BATCH)
+    for pool in (target, draft):
+        pool.adopt([Move(name, None) for name in progress])
+        pool.exchange([], status, load, seats=0)
+        pool.tape = tape
+    proposal = Proposal(token_ids=[1, 2, 3, 4], confidences=[0.5] * 4)
+    for _ in range(BATCHES):
+        draft.exchange(
+            [updates.propose(n, each.prefix, proposal) for n, each in progress.items()], status, load, seats=0
+        )
+        target.exchange([], status, load, seats=BATCH)
         commits = []
         for name, each in progress.items():
-            before = each.prefix
-            each.extend([1, 2, 3])
-            event = Commit(token_ids=[1, 2, 3])
+            before, event = each.prefix, Commit(token_ids=[1, 2, 3])
+            each.extend(event.token_ids)
             commits.append(updates.commit(name, before, each.prefix, event, k=4, draft_wait_s=9, goes_on=False))
-        pools["target"].exchange(commits, status, load, seats=0)
-        pools["draft"].exchange([], status, load, seats=BATCH)
-        events: Any = inbox.lpop(f"{address.prefix}inbox:gateway", BATCH)
-        counts[index] += len(events)
+        target.exchange(commits, status, load, seats=0)
+        draft.exchange([], status, load, seats=BATCH)
+        tape.append(("LPOP", f"{address.prefix}inbox:gateway", BATCH))
+    return tape
 
 
 def saturation() -> dict[str, float]:
-    context = multiprocessing.get_context("spawn")
+    """Replays recorded rounds in one pipeline, since live Python workers would run out of cores before Redis did."""
     with Rig(DEVICE) as rig:
-        barrier, counts = context.Barrier(COUPLES + 1), context.Array("l", COUPLES)
-        drivers = [context.Process(target=hammer, args=(rig.redis_url, i, barrier, counts)) for i in range(COUPLES)]
-        for driver in drivers:
-            driver.start()
-        server = redis.Redis.from_url(rig.redis_url)
+        server: Any = redis.Redis.from_url(rig.redis_url)
+        while not server.exists("specpool:{default}:role:gateway"):  # until then, it is using a core
+            time.sleep(0.1)
+        tape = record_rounds(PoolAddress(rig.redis_url, "replay"))
+        connection = server.connection_pool.get_connection()
+        packed = connection.pack_commands(tape)
 
         def cpu_s() -> float:
-            used: Any = server.info("cpu")
+            used = server.info("cpu")
             return float(used["used_cpu_sys"] + used["used_cpu_user"])
 
-        barrier.wait(120)
-        before_s = cpu_s()
-        for driver in drivers:
-            driver.join()
-        busy_s = cpu_s() - before_s
-    rounds = sum(counts[:])
-    return {
-        "rounds_per_s": round(rounds / WINDOW_S),
-        "redis_cpu": round(busy_s / WINDOW_S, 2),
-        "rounds_per_redis_cpu_s": round(rounds / busy_s),
-    }
+        before_s, started_s = cpu_s(), time.perf_counter()
+        connection.send_packed_command(packed)
+        replies = [connection.read_response() for _ in tape]
+        elapsed_s, busy_s = time.perf_counter() - started_s, cpu_s() - before_s
+    commits = sum(len(reply or ()) for command, reply in zip(tape, replies, strict=True) if command[0] == "LPOP")
+    return {"rounds_per_s": round(commits / elapsed_s), "redis_cpu": round(busy_s / elapsed_s, 2)}
 
 
 def main() -> None:

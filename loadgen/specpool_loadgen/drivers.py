@@ -27,12 +27,17 @@ class Sample:
         return sum(count for _, count in self.chunks)
 
 
+@dataclass(frozen=True)
+class Served:
+    model: str
+    slowdown: float | None  # None on real devices
+
+
 class Driver(Protocol):
     protocol: str
     chunks_are_rounds: bool
 
-    async def open(self) -> str:
-        """Returns the model's name."""
+    async def open(self) -> Served: ...
 
     async def send(self, request: Request, sample: Sample) -> None:
         """Raises SpecpoolError if the request fails."""
@@ -47,8 +52,12 @@ class GrpcDriver:
     def __init__(self, address: str, model: str | None = None) -> None:
         self._client = specpool.AsyncClient(address, model=model)
 
-    async def open(self) -> str:
-        return (await self._client.status()).model
+    async def open(self) -> Served:
+        status = await self._client.status()
+        slowdowns = {worker.emulated_slowdown for worker in status.workers}
+        if len(slowdowns) > 1:
+            raise StartupError("the workers do not keep the same time: give every emulated device the same slowdown")
+        return Served(status.model, next(iter(slowdowns), None) or None)
 
     async def send(self, request: Request, sample: Sample) -> None:
         if request.messages:
@@ -76,7 +85,7 @@ class OpenAiDriver:
         self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._model = model
 
-    async def open(self) -> str:
+    async def open(self) -> Served:
         key = os.environ.get("OPENAI_API_KEY")
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -84,14 +93,16 @@ class OpenAiDriver:
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
             read_bufsize=1 << 20,
         )
-        if self._model is None:
-            try:
-                timeout = aiohttp.ClientTimeout(total=_CONNECT_TIMEOUT_S)
-                async with self._session.get(f"{self._base}/models", raise_for_status=True, timeout=timeout) as reply:
-                    self._model = str((await reply.json(content_type=None))["data"][0]["id"])
-            except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-                raise StartupError(f"cannot list the models at --url ({error!s:.200}); is it up?") from error
-        return self._model
+        try:
+            timeout = aiohttp.ClientTimeout(total=_CONNECT_TIMEOUT_S)
+            async with self._session.get(f"{self._base}/models", raise_for_status=True, timeout=timeout) as reply:
+                first = (await reply.json(content_type=None))["data"][0]
+            self._model = self._model or str(first["id"])
+            return Served(self._model, first.get("emulated_slowdown"))
+        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError) as error:
+            if self._model:  # not every server has the route
+                return Served(self._model, None)
+            raise StartupError(f"cannot list the models at --url ({error!s:.200}); is it up?") from error
 
     async def send(self, request: Request, sample: Sample) -> None:
         body = {"model": self._model, "stream": True, "stream_options": {"include_usage": True}, **request.options}

@@ -1,7 +1,6 @@
 """A run's figures, as JSON and as a table. docs/bench.md defines each."""
 
 import dataclasses
-import os
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -59,8 +58,9 @@ def summarize(record: Record, objectives: Objectives) -> Result:
         "pools": {
             role: _pool(role, first.workers, last.workers, real_s)
             for role in sorted({worker.role for worker in last.workers})
+            if first.workers  # or the counters would date from each worker's start
         },
-        "host_cpu": (last.host_busy_s - first.host_busy_s) / real_s / (os.cpu_count() or 1),
+        "host_cpu": (last.host_busy_s - first.host_busy_s) / real_s,
     }
 
 

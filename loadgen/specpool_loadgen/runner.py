@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import math
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import psutil
 
 import specpool
 from specpool.errors import SpecpoolError, StartupError
+from specpool.host.resources import usable_cores
 from specpool_loadgen.arrivals import Schedule, arrival_times_s
 from specpool_loadgen.drivers import Driver, Sample
 from specpool_loadgen.workloads import Request
@@ -24,7 +26,7 @@ _CANCEL_S = 0.5  # gRPC reports a cancelled call later, and to this event loop
 class Reading:
     time_s: float
     workers: list[specpool.WorkerStatus]
-    host_busy_s: float  # summed over the cores of the machine that runs the benchmark
+    host_busy_s: float  # for each core that this process may use, within any CPU quota
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,10 @@ class Record:
 async def run(driver: Driver, requests: Iterator[Request], schedule: Schedule, status_address: str | None) -> Record:
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(driver.close)
-        model = await driver.open()
+        served = await driver.open()
+        model, slowdown = served.model, served.slowdown
         gateway = await stack.enter_async_context(specpool.AsyncClient(status_address)) if status_address else None
         start = await _read(gateway, must_answer=True)
-        slowdown = _slowdown(start.workers, model)
         sender = _Sender(driver, itertools.islice(requests, schedule.requests), schedule, slowdown or 1.0)
 
         sending = asyncio.create_task(sender.send_all())
@@ -124,14 +126,7 @@ async def _read(gateway: specpool.AsyncClient | None, *, must_answer: bool = Fal
     except SpecpoolError:  # a gateway that has died under load must not cost the whole run's figures
         if must_answer:
             raise
-    cpu = psutil.cpu_times()
-    return Reading(time.perf_counter(), workers, sum(cpu) - cpu.idle - getattr(cpu, "iowait", 0))
-
-
-def _slowdown(workers: list[specpool.WorkerStatus], model: str) -> float | None:
-    slowdowns = {worker.emulated_slowdown for worker in workers}
-    if len(slowdowns) > 1:
-        raise StartupError("the workers do not keep the same time: give every emulated device the same slowdown")
-    if not workers and model.startswith("emulated:"):
-        raise StartupError("these devices are emulated: give --address too, so that their slowdown can be read")
-    return next(iter(slowdowns), None) or None
+    times = psutil.cpu_times(percpu=True)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
+    busy_s = sum(sum(cpu) - cpu.idle - getattr(cpu, "iowait", 0) for i, cpu in enumerate(times) if i in allowed)
+    return Reading(time.perf_counter(), workers, busy_s / usable_cores())

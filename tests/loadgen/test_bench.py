@@ -17,7 +17,7 @@ def bench(tmp_path, *flags):
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "openai"])
-@pytest.mark.parametrize("arrivals", [["--clients=3"], ["--rate=200"], ["--rate=200", "--arrivals=bursty"]])
+@pytest.mark.parametrize("arrivals", [["--clients=3"], ["--rate=200"], ["--rate=200", "--burstiness=2"]])
 def test_every_token_is_counted(protocol, arrivals, pool, tmp_path):
     flags = [f"--address={pool.address}", *([f"--url={pool.url}"] if protocol == "openai" else []), *arrivals]
     flags += ["--requests=12", "--max-tokens=20", "--ignore-eos", "--ttft-objective=1e9"]
@@ -25,6 +25,7 @@ def test_every_token_is_counted(protocol, arrivals, pool, tmp_path):
     assert (status, result["completed"], result["errors"], result["attainment"]) == (0, 12, 0, 1), printed
     assert result["tokens_per_s"] * result["window_s"] == pytest.approx(240)
     assert result["settings"]["protocol"] == protocol
+    assert result["settings"]["burstiness"] == (2 if "--burstiness=2" in arrivals else 1)
     assert all(0 < figures["busy"] <= 1 for figures in result["pools"].values())
     if protocol == "grpc":
         assert result["request_rounds_per_s"] * result["window_s"] == pytest.approx(
@@ -77,3 +78,10 @@ def test_a_partnered_draft_serves_only_its_own_target(tmp_path):
     assert "EMULATED" in printed
     assert lucky.accepted_tokens > other.drafted_tokens == 0 < other.rounds
     assert result["pools"]["target"]["requests_moved_in"] == 0
+
+
+def test_an_emulated_pool_is_labelled_over_http_under_any_name(deploy, tmp_path):
+    pool = deploy(DEVICE)
+    pool.add_target()
+    _, _, result = bench(tmp_path, f"--url={pool.ready().url}", "--requests=1", "--max-tokens=3")
+    assert (result["model"], result["basis"], result["slowdown"]) == ("tiny", "emulated", 0.2)

@@ -49,6 +49,14 @@ def test_nothing_overtakes_a_request_that_does_not_fit():
     assert taken(load("me", room=Room(9, 50, 999)), [], [*offers(1, length=2000), *offers(3)]) == 0
 
 
+def test_a_request_goes_only_to_a_target_that_can_finish_it():
+    short, long = load("short", max_length=1024), load("long", requests=128)
+    for offered in (offers(1, length=600, tokens_left=2000, waited_s=9), offers(1, length=3000, waited_s=9)):
+        assert (taken(short, [long], offered), taken(long, [short], offered)) == (0, 1)
+        assert Pooled().relieve(short, long, offered) == []
+    assert taken(short, [], offers(1, length=3000)) == 1, "with nobody longer, it is taken to be refused"
+
+
 def test_relief_stops_near_balance():
     me, peer = load("me"), load("peer", requests=128)
     assert Pooled().busiest(me, [load("calm", requests=40), peer]) == peer
@@ -66,7 +74,7 @@ def test_an_idle_worker_takes_the_last_request_from_a_slower_one_and_not_from_an
 
 def test_a_move_must_save_more_than_it_costs():
     me, peer = load("me"), load("peer", requests=64)
-    long = {"length": 4000, "cached": {"peer": 4000}}
+    long = {"length": 3900, "cached": {"peer": 3900}}
     assert Pooled().relieve(me, peer, offers(1, tokens_left=100, **long))
     assert not Pooled().relieve(me, peer, offers(1, tokens_left=3, **long))
 

@@ -153,3 +153,25 @@ def test_logits_that_are_not_finite_fail_only_their_own_request(tiny, deploy):
         pool.client.generate([8, 7, 9] * 4)
     # The second answer reuses the blocks that the failed request filled with NaN.
     assert neighbour.result().token_ids == pool.client.generate([8, 9], **options).token_ids
+
+
+def test_a_target_with_other_weights_cannot_join_the_pool(tiny, deploy):
+    pool = slow_pool(deploy, tiny, drafts=0)
+    stranger = pool.start("target", tiny.draft())
+    assert stranger.wait() == 1
+    assert f"already serves {tiny()}" in stranger.log
+    assert len(pool.workers()) == 1
+
+
+def test_a_draft_that_is_always_late_is_waited_for_only_once(tiny, deploy, expected):
+    pool = deploy(tiny())
+    pool.add_target("--draft-wait=0.03", patch=patches.slow_passes)
+    pool.add_draft(tiny(), "--quantization=none", patch=patches.slow_passes)
+    stream = pool.ready().client.generate_stream(PROMPT, **OPTIONS, speculation=8)
+    for _ in range(10):
+        next(stream)
+    (key,) = pool.redis.client.keys(f"specpool:{{{pool.name}}}:request:*")
+    for _ in range(30):
+        next(stream)
+        assert b"awaits_draft" not in (pool.redis.client.get(key) or b"")
+    assert_unharmed(pool, stream, expected)

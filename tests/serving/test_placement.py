@@ -120,3 +120,17 @@ def test_a_long_request_is_not_starved_by_short_ones(pool):
     assert pool.total("rounds") < 3 * 20 + 2 + 60, "later requests overtook the long one"
     for stream in (*shorts, *later):
         stream.cancel()
+
+
+def test_requests_that_start_out_of_step_come_to_share_their_draft_batches(deploy):
+    pool = deploy("emulated:rtx4090-qwen3")  # whose draft takes as long for two requests as for one
+    pool.add_target()
+    pool.add_draft(pool.model)
+    pool.ready()
+    streams = []
+    for seed in range(2):
+        streams.append(pool.client.generate_stream(prompt(20, seed), **OPTIONS))
+        next(streams[-1]), next(streams[-1])
+    for stream in streams:
+        stream.result()
+    assert pool.total("rounds", "draft") > 1.5 * pool.total("batches", "draft")

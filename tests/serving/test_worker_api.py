@@ -1,5 +1,9 @@
 """The workers' own gRPC services."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -90,3 +94,25 @@ def test_a_bad_context_is_refused(context, cause, channels):
         TargetStub(channels["target"]).Verify(VerifyRequest(context=context))
     assert caught.value.code() is grpc.StatusCode.INVALID_ARGUMENT
     assert cause in caught.value.details()
+
+
+def test_steady_direct_calls_do_not_keep_pooled_requests_out(deploy):
+    pool = deploy("emulated:rtx4090-qwen3")
+    pool.add_target()
+    (target,) = pool.ready().workers()
+    stop = threading.Event()
+
+    def call_again_and_again():
+        with grpc.insecure_channel(target.address) as channel:
+            while not stop.wait(0.003):
+                TargetStub(channel).Verify(VerifyRequest(context=Context(token_ids=[1, 2])))
+
+    with ThreadPoolExecutor() as callers:
+        try:
+            for _ in range(4):
+                callers.submit(call_again_and_again)
+                time.sleep(0.013)  # out of step with each other
+            wait_until(lambda: pool.total("rounds") > 40)
+            assert len(pool.client.generate([1], max_tokens=3, timeout_s=20).token_ids) == 3
+        finally:
+            stop.set()

@@ -74,6 +74,7 @@ def signal_mid_transfer(number):
     def interrupted(self, places, buffer):
         if next(calls) == 2:
             os.kill(os.getpid(), number)
+            time.sleep(60)  # the signal may reach this thread late
         gather(self, places, buffer)
 
     KvStore.gather = interrupted

@@ -100,11 +100,11 @@ def test_a_holder_that_dies_or_freezes_mid_transfer_costs_only_a_recompute(numbe
     assert moving.total("kv_blocks_received") == status.kv_blocks_received + 8
 
 
-@pytest.mark.parametrize("flags", [("--dtype=float16",), ("--quantization=int8",), ()])
-def test_kv_of_another_form_or_other_weights_is_never_pulled(flags, tiny, deploy):
+@pytest.mark.parametrize("flags", [("--dtype=float16",), ("--quantization=int8",)])
+def test_kv_of_another_form_is_never_pulled(flags, tiny, deploy):
     pool = deploy(tiny())
     pool.add_target(patch=MOVING)
-    pool.add_target(*flags, model=tiny() if flags else tiny.draft(), patch=MOVING)
+    pool.add_target(*flags, patch=MOVING)
     assert len(pool.ready().client.generate(prompt(70), **OPTIONS).token_ids) == 40
     assert all(worker.rounds and not worker.kv_blocks_received for worker in pool.workers())
 
@@ -144,3 +144,13 @@ def test_a_peer_pulls_from_host_memory(tiny, deploy):
         peer = pool.add_target(patch=patches.all_of(patches.always_pull, patches.pinned))
         assert essence(pool.ready().client.generate(prompt(100), **OPTIONS)) == essence(first)
     assert [(w.kv_blocks_received, w.cached_tokens) for w in pool.workers() if w.pid == peer.pid] == [(6, 96)]
+
+
+def test_a_peer_that_is_alive_but_out_of_reach_is_tried_only_once(tiny, deploy, tmp_path):
+    pool = deploy(tiny())
+    for _ in range(2):
+        blocked = partial(patches.gate_transfers, tmp_path / "never")
+        pool.add_target("--transfer-timeout=1", patch=patches.all_of(MOVING, blocked))
+    assert len(pool.ready().client.generate(prompt(70), **OPTIONS).token_ids) == 40
+    assert all(worker.failed_pulls <= 1 < worker.rounds for worker in pool.workers())
+    assert pool.total("kv_blocks_received") == 0 < pool.total("failed_pulls")

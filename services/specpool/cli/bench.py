@@ -46,7 +46,9 @@ def bench(args: Namespace) -> None:
 
 
 def _schedule(args: Namespace) -> Schedule:
-    arrivals = args.arrivals or ("poisson" if args.rate else "closed")
+    arrivals = args.arrivals or ("bursty" if args.burstiness else "poisson" if args.rate else "closed")
+    if args.burstiness and (arrivals != "bursty" or not 0.01 <= args.burstiness <= 100):
+        raise StartupError("--burstiness is for bursty arrivals, and from 0.01 to 100")
     if (arrivals == "closed") == bool(args.rate):
         raise StartupError("--rate goes with poisson and bursty arrivals, and they need it")
     if args.rate and args.clients:
@@ -55,7 +57,7 @@ def _schedule(args: Namespace) -> Schedule:
     return Schedule(
         clients=clients,
         rate=args.rate,
-        burstiness=args.burstiness if arrivals == "bursty" else 1.0,
+        burstiness=(args.burstiness or 3.0) if arrivals == "bursty" else 1.0,
         requests=args.requests or (None if args.duration else 8 * clients if clients else 100),
         duration_s=args.duration,
         warmup_s=args.warmup or 0.0,

@@ -31,7 +31,6 @@ def bench_flags(parser: ArgumentParser) -> None:
     add(
         "--burstiness",
         type=values.positive,
-        default=3.0,
         metavar="CV",
         help="the gaps' spread (default 3; Poisson is 1)",
     )

@@ -71,7 +71,8 @@ def _start_pool(supervisor: Supervisor, args: Namespace, launch: Launch, redis_u
     start("gateway", "host", "max_requests", "outage_timeout", **target, **ports, **awaited)
 
     # Memory bandwidth is per core, so workers that would share cores are faster taking turns on all of them.
-    crowded = not args.threads or args.threads * (args.targets + launch.drafts) > usable_cores()
+    workers, cores = args.targets + launch.drafts, usable_cores()
+    crowded = workers > 1 and workers * (args.threads or cores) > cores
     device = f"cpu-{secrets.token_hex(4)}" if crowded and not is_emulated(args.target) else None
     worker = {"kv_cache_size": launch.kv_cache_bytes, "shared_device": device}
     engine = ("max_model_len", "host_cache_size", "threads", "kernels", "transfer_timeout")

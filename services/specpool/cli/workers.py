@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from argparse import Namespace
+from dataclasses import replace
 
 from specpool.cli.engine_settings import engine_settings
 from specpool.draft.service import serve_draft
@@ -21,7 +22,8 @@ def draft(args: Namespace, policy: Policy | None = None) -> None:
 
 def target(args: Namespace, policy: Policy | None = None) -> None:
     pool_k = {"auto": DEFAULT_K, "off": 0}.get(args.speculation, args.speculation)
-    asyncio.run(serve_target(*_start(args, policy), pool_k, args.draft_wait))
+    engine, site = _start(args, policy)
+    asyncio.run(serve_target(engine, site, pool_k, args.draft_wait * _stretch(engine)))
 
 
 def _start(args: Namespace, policy: Policy | None) -> tuple[Engine, Site]:
@@ -38,4 +40,9 @@ def _start(args: Namespace, policy: Policy | None) -> tuple[Engine, Site]:
     listen(site.advertised_host, 0, "--advertise-host").close()
     engine = start_engine(args.command, engine_settings(args, args.command, args.model, args.served_model_name))
     gc.freeze()  # a full collection over torch's and transformers' objects would stall a round
-    return engine, site
+    return engine, replace(site, transfer_timeout_s=site.transfer_timeout_s * _stretch(engine))
+
+
+def _stretch(engine: Engine) -> float:
+    """Waits for other devices grow with an emulated slowdown. They never shrink, as the host is no faster."""
+    return max(engine.status.emulated_slowdown, 1)

@@ -54,6 +54,9 @@ class Frontend:
     def max_model_len(self) -> int | None:
         return min((target.max_model_len for target in self._targets()), default=None)
 
+    def emulated_slowdown(self) -> float:
+        return max((target.emulated_slowdown for target in self._targets()), default=0)
+
     async def status(self) -> PoolStatus:
         await self._dispatcher.refresh()
         return PoolStatus(model=self.model, ready=self.obstacle() is None, workers=self._dispatcher.workers)

@@ -8,7 +8,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from specpool.errors import UnavailableError
+from specpool.errors import StartupError, UnavailableError
 from specpool.pool import replies
 from specpool.pool.replies import Claim, Grant
 from specpool.pool.scripts import BLOCK_S, SOCKET_TIMEOUT_S, SOURCES, PoolAddress, reaching_redis
@@ -50,7 +50,12 @@ class WorkerPool:
 
     def join(self, status: WorkerStatus) -> None:
         """Gives up whatever the worker held before."""
-        self._call("join", role=self._member.role, device=self._member.device, status=status.SerializeToString())
+        member, packed = self._member, status.SerializeToString()
+        if rival := self._call("join", role=member.role, device=member.device, status=packed, model_id=status.model_id):
+            raise StartupError(
+                f"the pool {self._address.name!r} already serves {WorkerStatus.FromString(rival).model}, whose weights "
+                f"or config differ from those of {status.model}; give this one another --pool"
+            )
 
     def leave(self) -> None:
         self._call("leave")

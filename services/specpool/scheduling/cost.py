@@ -76,6 +76,12 @@ def round_s(cost: CostModel, role: str, requests: int, k: int, context: int) -> 
     return passes * cost.pass_s(Work(tokens, tokens, requests * context, tokens * context))
 
 
+def merge_saving_s(cost: CostModel, role: str, ready: int, away: int, k: int, context: int) -> float:
+    """How much sooner one batch ends than two. Waiting less than this for the requests that are away pays."""
+    apart_s = round_s(cost, role, ready, k, context) + round_s(cost, role, away, k, context)
+    return apart_s - round_s(cost, role, ready + away, k, context)
+
+
 @dataclass
 class LinkCost:
     """Seconds for each block that a worker pulls, over its recent transfers. Free until one has been timed."""

@@ -95,14 +95,18 @@ class Pooled:
     def admit(self, me: Load, peers: Sequence[Load], offers: Sequence[Offer]) -> Choice:
         loads = {load.id: load for load in (me, *peers)}
         like = max(loads.values(), key=lambda load: load.requests)
+        longest = max(load.max_length for load in loads.values())
         moves, waits_s = [], []
         for offer in offers:
+            able = [load for load in loads.values() if load.max_length >= min(_final_length(offer, me), longest)]
+            if all(load.id != me.id for load in able):
+                continue
             if offer.length >= me.max_length:  # taken to be refused, so that it cannot block the queue
                 moves.append(Move(offer.id, None))
                 continue
             if not loads[me.id].room.fits(offer.length):
                 break  # nothing overtakes it, so a long request cannot starve
-            starts = {id: _start(load, offer, loads) for id, load in loads.items() if load.room.fits(offer.length)}
+            starts = {load.id: _start(load, offer, loads) for load in able if load.room.fits(offer.length)}
             finish_s = {id: _finish_s(loads[id], offer, like) + start.seconds for id, start in starts.items()}
             # Cost models are noisy and a prompt's cost is not, so a near tie goes to whoever can start soonest.
             near = [id for id in finish_s if finish_s[id] <= min(finish_s.values()) * _TIE]
@@ -131,7 +135,7 @@ class Pooled:
         for offer in sorted(offers, key=lambda offer: (-offer.rounds_left(peer.k), offer.length)):
             if not (saving_s := _round_saving_s(me, peer)):
                 break
-            if not offer.generated or offer.length >= me.max_length or not me.room.fits(offer.length):
+            if not offer.generated or _final_length(offer, me) > me.max_length or not me.room.fits(offer.length):
                 continue
             start = _start(me, offer, sources)
             if saving_s * offer.rounds_left(peer.k) > start.seconds:
@@ -165,6 +169,11 @@ def _start(load: Load, offer: Offer, loads: Mapping[str, Load]) -> _Start:
     pull_s = pull_s or load.cost.prefill_s(own, cached(source)) / 2  # a guess, until a pull has been timed
     pull = _Start(pull_s + load.cost.prefill_s(cached(source), offer.length), offer.length - cached(source), source)
     return pull if pull.seconds < recompute.seconds else recompute
+
+
+def _final_length(offer: Offer, me: Load) -> int:
+    """The context that a worker needs. A draft may give up on the way, so it needs only room for one guess."""
+    return offer.length + (offer.tokens_left if me.role == "target" else 1)
 
 
 def _finish_s(load: Load, offer: Offer, like: Load) -> float:

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _GROUP_BLOCKS = 64  # small pulls share a handshake, up to this
 _JITTER_S = 0.004
+_SHUN_TIMEOUTS = 10  # after a failure, a peer is left alone for this many timeouts
 _OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1))
 
 
@@ -38,7 +39,7 @@ class Order:
 
 
 class Puller:
-    """Any thread may call `pull`; the rest runs on the event loop, or on the transfer thread."""
+    """Any thread may call `pull` and `shuns`; the rest runs on the event loop, or on the transfer thread."""
 
     def __init__(self, worker_id: str, links: Links, turn: Turn, timeout_s: float) -> None:
         self.cost = LinkCost()
@@ -49,7 +50,12 @@ class Puller:
         self._timeout_s = timeout_s
         self._loop = asyncio.get_running_loop()
         self._queues: dict[str, deque[Order]] = {}  # one for each peer, so that a silent one delays no other
+        self._shunned_until_s: dict[str, float] = {}  # replaced, never changed, so other threads may read it
         self._tasks: set[asyncio.Task[None]] = set()
+
+    def shuns(self, peer: str) -> bool:
+        """A peer may be alive and out of reach, and then each attempt would cost a request the whole timeout."""
+        return time.monotonic() < self._shunned_until_s.get(peer, 0)
 
     def pull(self, peer: str, address: str, order: Order) -> None:
         self._loop.call_soon_threadsafe(self._enqueue, peer, address, order)
@@ -78,6 +84,8 @@ class Puller:
                     order.done(order)
         except (grpc.RpcError, asyncio.InvalidStateError, RuntimeError, OSError) as error:
             self.failures += 1
+            still = {other: until_s for other, until_s in self._shunned_until_s.items() if self.shuns(other)}
+            self._shunned_until_s = still | {peer: time.monotonic() + _SHUN_TIMEOUTS * self._timeout_s}
             cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else str(error) or "no answer in time"
             logger.warning("cannot pull KV from %s, so recomputing it: %s", peer, str(cause).splitlines()[0])
         finally:

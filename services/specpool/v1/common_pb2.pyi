@@ -304,6 +304,7 @@ class WorkerStatus(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
+    MODEL_ID_FIELD_NUMBER: _builtins.int
     KV_ID_FIELD_NUMBER: _builtins.int
     EMULATED_SLOWDOWN_FIELD_NUMBER: _builtins.int
     ACTIVE_REQUESTS_FIELD_NUMBER: _builtins.int
@@ -340,6 +341,8 @@ class WorkerStatus(_message.Message):
     quantization: _builtins.str
     kernels: _builtins.str
     """The kernel path, such as "avx512", "torch" or "emulated"."""
+    model_id: _builtins.str
+    """A hash of the weights and the config. A pool's targets all have the same."""
     kv_id: _builtins.str
     """Workers with equal ids can pull KV from each other."""
     emulated_slowdown: _builtins.float
@@ -387,6 +390,7 @@ class WorkerStatus(_message.Message):
         dtype: _builtins.str = ...,
         quantization: _builtins.str = ...,
         kernels: _builtins.str = ...,
+        model_id: _builtins.str = ...,
         kv_id: _builtins.str = ...,
         emulated_slowdown: _builtins.float = ...,
         active_requests: _builtins.int = ...,
@@ -411,7 +415,7 @@ class WorkerStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "active_requests", b"active_requests", "address", b"address", "batches", b"batches", "busy_s", b"busy_s", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "emulated_slowdown", b"emulated_slowdown", "failed_pulls", b"failed_pulls", "host_blocks", b"host_blocks", "host_blocks_in_use", b"host_blocks_in_use", "host_blocks_restored", b"host_blocks_restored", "id", b"id", "kernels", b"kernels", "kv_block_bytes", b"kv_block_bytes", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_received", b"kv_blocks_received", "kv_blocks_sent", b"kv_blocks_sent", "kv_id", b"kv_id", "max_model_len", b"max_model_len", "model", b"model", "pid", b"pid", "planning_s", b"planning_s", "preemptions", b"preemptions", "quantization", b"quantization", "requests_moved_in", b"requests_moved_in", "role", b"role", "rounds", b"rounds", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "active_requests", b"active_requests", "address", b"address", "batches", b"batches", "busy_s", b"busy_s", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "emulated_slowdown", b"emulated_slowdown", "failed_pulls", b"failed_pulls", "host_blocks", b"host_blocks", "host_blocks_in_use", b"host_blocks_in_use", "host_blocks_restored", b"host_blocks_restored", "id", b"id", "kernels", b"kernels", "kv_block_bytes", b"kv_block_bytes", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_received", b"kv_blocks_received", "kv_blocks_sent", b"kv_blocks_sent", "kv_id", b"kv_id", "max_model_len", b"max_model_len", "model", b"model", "model_id", b"model_id", "pid", b"pid", "planning_s", b"planning_s", "preemptions", b"preemptions", "quantization", b"quantization", "requests_moved_in", b"requests_moved_in", "role", b"role", "rounds", b"rounds", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -18,13 +18,10 @@ class DirectJobs(Generic[Outcome]):
     """Any thread may call `submit`; the rest belongs to the worker's loop."""
 
     def __init__(self, scheduler: Scheduler) -> None:
+        self.blocked = False  # a call is waiting for room, which pooled requests must not take first
         self._scheduler = scheduler
         self._waiting: deque[tuple[Job, Future[Outcome]]] = deque()
         self._running: dict[Job, Future[Outcome]] = {}
-
-    @property
-    def waiting(self) -> bool:
-        return bool(self._waiting)
 
     @property
     def running(self) -> list[Job]:
@@ -42,10 +39,12 @@ class DirectJobs(Generic[Outcome]):
         """Only between batches."""
         for job in [job for job, future in self._running.items() if future.cancelled()]:
             self._finish(job)
+        self.blocked = False
         while self._waiting:
             job, future = self._waiting[0]
             if not future.cancelled():
                 if not self._scheduler.room().fits(len(job.sequence.tokens)):
+                    self.blocked = True
                     return
                 job.sequence.ready_ms = now_ms
                 self._scheduler.admit(job.sequence)

@@ -82,12 +82,12 @@ class WorkerLoop(Generic[Outcome]):
         planner, planned = self._planner, False
         planner.exchange(may_wait=False)
         while not self._stopping.is_set():
-            if not (planned and self._ready_jobs()):
+            if not planned:
                 self._admit_direct()
                 planner.exchange(may_wait=True)
-            waits_for_turn = self._shares_device and not planner.has_turn
             jobs = self._ready_jobs()
-            planned = bool(jobs) and not waits_for_turn and self._run_batch(jobs, look_ahead=not self._shares_device)
+            may_run = planner.has_turn if self._shares_device else not planner.lingers(len(jobs))
+            planned = bool(jobs) and may_run and self._run_batch(jobs, look_ahead=not self._shares_device)
 
     def _serve_without_pool(self) -> None:
         with self._books:
@@ -132,8 +132,7 @@ class WorkerLoop(Generic[Outcome]):
             with self._books:
                 for slot in plan.slots:
                     self._scheduler.blocks.seal(slot.sequence)
-                planner.pooled.settle(outcomes, planner.situation)
-                planner.direct.settle(outcomes, plan.preempted)
+                planner.settle(outcomes, plan.preempted)
 
     def _compute(self, batch: list[tuple[Job, Slot]]) -> dict[Job, Outcome]:
         counters, started_s = self._planner.counters, time.perf_counter()

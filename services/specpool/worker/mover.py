@@ -55,7 +55,7 @@ class Mover:
             if source:
                 self._sources[sequence] = source
             self._copier.submit(self._bring_back, self._tiers.begin_fetch(sequence, hosted, from_host=True))
-        elif names and source and source.kv_id == self._engine.status.kv_id:
+        elif names and source and source.kv_id == self._engine.status.kv_id and not self._puller.shuns(source.id):
             cost, start = self._engine.model.cost, sequence.computed
             if not worth_pulling(cost, self.pull_block_s, start, len(names), self._pulling_blocks):
                 return self._puller.cost.passed_over()

@@ -2,20 +2,24 @@
 
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Generic
 
 from specpool.pool.replies import Grant
 from specpool.pool.worker_side import WorkerPool
 from specpool.scheduling.batching import NO_ROOM, Slot
-from specpool.scheduling.cost import Work, round_s
+from specpool.scheduling.cost import Work, merge_saving_s, round_s
 from specpool.scheduling.placement import Load, Move, Policy
+from specpool.scheduling.sequence import Sequence
 from specpool.v1.common_pb2 import WorkerStatus
 from specpool.worker.direct import DirectJobs
-from specpool.worker.job import Outcome, Situation, Stage
+from specpool.worker.job import Job, Outcome, Situation, Stage
 from specpool.worker.mover import Mover
 from specpool.worker.pooled import PooledJobs
 from specpool.worker.setup import Engine
+
+_LEAST_LINGER_S = 0.003  # about what another visit to the pool costs
 
 
 class Planner(Generic[Outcome]):
@@ -33,6 +37,8 @@ class Planner(Generic[Outcome]):
         self.has_turn = False
         self._refused_turn = False
         self._due_s = 0.0  # until when the next exchange may block
+        self._idle_since_s = 0.0
+        self._linger_until_s: float | None = None
         self._patience_s = patience_s
         self._engine = engine
         self._pool = pool
@@ -41,7 +47,10 @@ class Planner(Generic[Outcome]):
         self._k = self._context = 0
 
     def exchange(self, *, may_wait: bool) -> None:
-        """Reports to the pool, claims for the next batch, and takes on new requests."""
+        """Reports to the pool, claims for the next batch, and takes on new requests.
+
+        It may wait for the bell if it has nothing to run, has been refused its turn, or is lingering.
+        """
         started_s, pooled, mover = time.perf_counter(), self.pooled, self._mover
         with mover.books:
             pooled.collect()
@@ -49,8 +58,9 @@ class Planner(Generic[Outcome]):
             load = self._load()
         sent, pooled.updates = pooled.updates, []
         wait_s = 0.0
-        if may_wait and (self._refused_turn or not wants_turn):
-            wait_s = max(min(self._due_s - started_s, self._patience_s if sent else math.inf), 0)
+        if may_wait and (self._refused_turn or self._linger_until_s or not wants_turn):
+            until_s = min(self._due_s, self._linger_until_s or math.inf)
+            wait_s = max(min(until_s - started_s, self._patience_s if sent else math.inf), 0)
         grant = self._pool.exchange(
             sent, self.snapshot(), load, seats=pooled.free_seats(), wait_s=wait_s, wants_turn=wants_turn
         )
@@ -69,6 +79,30 @@ class Planner(Generic[Outcome]):
         # Nothing rings the bell for what has changed here since the report.
         if pooled.updates or grant.dropped:
             self._due_s = 0
+
+    def lingers(self, ready: int) -> bool:
+        """Whether to hold the next batch for requests that are about to come back from the other stage.
+
+        Where a pass costs much the same at any size, two groups that take turns are each slower than one would be.
+        """
+        now_s, due_s = time.perf_counter(), self.pooled.due_back_s()
+        if ready and 0 < len(due_s) <= self._engine.scheduler.limits.batch_size - ready:
+            cost, role = self._engine.model.cost, self.status.role
+            saving_s = merge_saving_s(cost, role, ready, len(due_s), self._k, self._context)
+            until_s = self._idle_since_s + saving_s
+            coming = [when_s for when_s in due_s if when_s > now_s - saving_s]  # the rest are overdue
+            if coming and max(now_s + _LEAST_LINGER_S, *coming) < until_s:
+                self._linger_until_s = until_s
+                return True
+        self._linger_until_s = None
+        return False
+
+    def settle(self, outcomes: Mapping[Job, Outcome], preempted: list[Sequence]) -> None:
+        self._idle_since_s, resident = time.perf_counter(), len(self._engine.scheduler.resident)
+        self.pooled.settle(outcomes, self.situation)
+        self.direct.settle(outcomes, preempted)
+        if len(self._engine.scheduler.resident) < resident:
+            self._due_s = 0  # there is room now, for an open request or for a busier peer's
 
     def expect(self, slots: list[Slot]) -> float:
         """Notes the shape of a batch that is about to run, and returns how long it should take."""
@@ -132,7 +166,7 @@ class Planner(Generic[Outcome]):
             batch_size=scheduler.limits.batch_size,
             cost=self._engine.model.cost,
             pull_block_s=self._mover.pull_block_s,
-            room=NO_ROOM if self.direct.waiting else room,
+            room=NO_ROOM if self.direct.blocked else room,
             requests=0,  # the pool counts them
             prefill_tokens=scheduler.limits.max_tokens - room.prefill_tokens,
             k=self._k,

@@ -1,6 +1,7 @@
 """The requests that a worker holds for the pool."""
 
 import logging
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Generic
@@ -25,6 +26,8 @@ class _Held:
     progress: Progress
     last_holder: Load | None = None  # has the blocks that fill up while the others are being pulled
     claimed: bool = False  # its round came from the ready queue, rather than following on from its last
+    left_s: float | None = None  # when it last went to the other stage, if it is there now
+    absence_s: float | None = None  # how long it stayed there the time before
 
 
 class PooledJobs(Generic[Outcome]):
@@ -51,11 +54,18 @@ class PooledJobs(Generic[Outcome]):
         seated = sum(not (job.sequence.awaited or is_prefilling(job.sequence)) for job in waiting)
         return self._scheduler.limits.batch_size - seated
 
+    def due_back_s(self) -> list[float]:
+        """When each request that is with the other stage should be ready again, where that can be told."""
+        return [held.left_s + held.absence_s for held in self._held.values() if held.left_s and held.absence_s]
+
     def accept(self, grant: Grant) -> None:
         for request_id in grant.dropped:
             self._forget(request_id)
         for claim in grant.claims:
             held = self._take(claim)
+            if held and held.left_s and claim.due_ms:
+                back_s = time.perf_counter() - (grant.now_ms - claim.due_ms) / 1000
+                held.left_s, held.absence_s = None, max(back_s - held.left_s, 0.001)
             if held and held.last_holder and not held.job.sequence.awaited:
                 self._mover.fetch(held.job.sequence, held.last_holder)
                 held.last_holder = None
@@ -98,6 +108,8 @@ class PooledJobs(Generic[Outcome]):
                     self._ready[request_id], held.claimed, held.job.sequence.ready_ms = held, False, situation.now_ms
                 elif not situation.keeps and not update.ends_hold:
                     self._release(request_id, held)
+                else:
+                    held.left_s = time.perf_counter()
 
     def forget_all(self) -> None:
         """Their full blocks stay in the prefix cache, so taking them up again is cheap."""

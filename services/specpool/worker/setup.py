@@ -100,6 +100,7 @@ def start_engine(role: str, settings: EngineSettings, *, measure_thoroughly: boo
         role=role,
         pid=os.getpid(),
         model=checkpoint.name,
+        model_id=loaded.digest[:32],
         tokenizer_id=tokenizer_id,
         vocab_size=model.vocab_size,
         max_model_len=length,

@@ -39,6 +39,8 @@ class _Routes:
     async def models(self, request: web.Request) -> web.Response:
         name = self._frontend.model
         model = {"id": name, "object": "model", "created": self._started, "owned_by": "specpool", "root": name}
+        if slowdown := self._frontend.emulated_slowdown():
+            model["emulated_slowdown"] = slowdown
         return web.json_response(
             {"object": "list", "data": [model | {"max_model_len": self._frontend.max_model_len()}]}
         )

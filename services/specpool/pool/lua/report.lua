@@ -26,7 +26,8 @@ function as_holder.commit(request, update)
     retire(request, 'target', me.id)
     retire(request, 'draft')
   elseif not update.goes_on or request.target.landed then
-    -- After one late draft the target stops waiting, until a draft arrives again.
+    -- After one late draft the target stops waiting, until a draft takes less than the wait.
+    request.draft_wait_ms = update.draft_wait_ms
     request.awaits_draft = update.k > 0 and ask_for_draft(request) and not request.draft_is_late or nil
     offer(request, 'target', request.awaits_draft and now + update.draft_wait_ms or now)
   end
@@ -34,7 +35,9 @@ end
 
 -- An empty proposal reports a finished prefill.
 function as_holder.propose(request, update)
-  request.draft.busy, request.draft_is_late = nil, nil
+  if not request.draft.busy then return end  -- a repeat
+  if now - request.draft.busy <= (request.draft_wait_ms or 0) then request.draft_is_late = nil end
+  request.draft.busy = nil
   if update.proposal ~= '' then request.proposal = update.proposal end
   if update.length == request.length then
     stop_waiting(request)

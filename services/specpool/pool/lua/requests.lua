@@ -1,6 +1,7 @@
 -- A request has one lane for each role. In a lane:
 --   holder     serves the request, and knows its first `sent` tokens;
---   due        is set while the request is queued, and `busy` from its claim until its round is reported;
+--   due        is when the request's round fell due, while it is queued; `busy` takes that over from its claim
+--              until the round is reported;
 --   heir       is pulling the request's KV and knows `heir_sent` tokens; once it has `landed`, it becomes the holder
 --              at the first moment that the lane is not busy;
 --   last       held it before, and probably still has KV for its first `last_sent` tokens.
@@ -58,7 +59,7 @@ end
 -- Takes the request from its holder. It passes to the heir, if there is one, along with any work that was owed.
 local function release(request, role)
   local lane = request[role]
-  local due = lane.due or (lane.busy and request.arrived)
+  local due = lane.due or lane.busy
   withdraw(request, role)
   redis.call('ZREM', key('held', lane.holder), request.id)
   request[role] = {holder = lane.heir, sent = lane.heir_sent, last = lane.holder, last_sent = lane.sent}
@@ -123,6 +124,6 @@ local function hand_out(request, role, due)
     request.awaits_draft, request.draft_is_late = nil, true
   end
   local row = describe(request, role, lane.sent, due)
-  lane.sent, lane.busy, lane.due = request.length, true, nil
+  lane.sent, lane.busy, lane.due = request.length, due, nil
   return row
 end

@@ -1,5 +1,7 @@
 -- Adds a request, replacing any earlier incarnation. Returns 0 if the gateway is not a member.
 if not me then return 0 end
+-- A long backlog of submissions leaves the gateway no time for a heartbeat.
+redis.call('ZADD', key('leases', 'all'), now + args.lease_ms, me.id)
 local old = load(args.id)
 if old and old.incarnation >= args.incarnation then return 1 end
 if old then delete(old) end
