@@ -39,14 +39,14 @@ class System:
 # Windows are about one request's lifetime, and slowdowns about the least that pass the check.
 SYSTEMS = {
     "pooled 2+2": System("pooled", 2, 2),
-    "pooled 1+3": System("pooled", 1, 3, slowdown=4, warmup_s=4, duration_s=9),
-    "pooled 2+2, forced to move": System("restless", 2, 2, slowdown=4, duration_s=8),
-    "paired": System("paired", 2, 2, draft_batch=32, slowdown=2),
+    "pooled 1+3": System("pooled", 1, 3, slowdown=6, warmup_s=4, duration_s=9),
+    "pooled 2+2, forced to move": System("restless", 2, 2, slowdown=6, duration_s=7),
+    "paired": System("paired", 2, 2, draft_batch=32, slowdown=3, warmup_s=4, duration_s=8),
     "co-located": System("co-located", 4, 4, draft_batch=32, slowdown=4, warmup_s=3, duration_s=9),
     "pooled 1+3, tuned": System("pooled", 1, 3, k=2, target_batch=64, slowdown=4, warmup_s=4, duration_s=8),
     "paired, tuned": System("paired", 2, 2, k=1, target_batch=96, draft_batch=96, slowdown=3, warmup_s=4, duration_s=7),
     "co-located, tuned": System("co-located", 4, 4, k=1, target_batch=128, slowdown=10, warmup_s=2, duration_s=4.5),
-    "plain": System("pooled", 0, 4, k=0, target_batch=256, slowdown=5, warmup_s=3, duration_s=5.6),
+    "plain": System("pooled", 0, 4, k=0, target_batch=256, slowdown=8, warmup_s=4.5, duration_s=4),
 }
 BOUNDED = ("pooled 2+2", "pooled 1+3", "pooled 2+2, forced to move")  # by their targets, in full batches
 

@@ -91,16 +91,6 @@ def decode_speed(timings: list[Timing]) -> float:
     return sum(t.tokens - 1 for t in timings) / sum(t.total_s - t.first_token_s for t in timings)
 
 
-def overhead_ms(client: specpool.Client, prompts: list[str], max_tokens: int) -> float:
-    """A request's wall time outside forward passes and sampling, for each round."""
-    busy_s = sum(worker.busy_s for worker in client.status().workers)
-    started = time.perf_counter()
-    answers = [client.chat([{"role": "user", "content": p}], max_tokens=max_tokens, temperature=0) for p in prompts]
-    wall_s = time.perf_counter() - started
-    busy_s = sum(worker.busy_s for worker in client.status().workers) - busy_s
-    return 1000 * (wall_s - busy_s) / sum(answer.speculation.rounds for answer in answers)
-
-
 def memory_beyond_budget_mb(worker: specpool.WorkerStatus) -> float:
     lines = Path(f"/proc/{worker.pid}/status").read_text().splitlines()
     peak = next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
@@ -150,7 +140,6 @@ def main() -> None:
             "same_text": [t.text for t in decodes["plain"]] == [t.text for t in decodes["speculative"]],
             "first_token_s": first_token_s,
             "median_first_token_s": {name: statistics.median(times) for name, times in first_token_s.items()},
-            "overhead_ms_per_round": round(overhead_ms(sdk, short[:4], args.max_tokens), 2),
         }
         for prompt in long:  # fills the draft's KV too
             ask(pool, prompt, 4, {})

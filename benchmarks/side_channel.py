@@ -130,7 +130,7 @@ async def measure(model: str, pipe: Connection) -> dict[str, object]:
 
     pin_all_threads(CORES[-1:])
     passes_s: dict[bool, list[float]] = {False: [], True: []}
-    moving_s, blocks = 0.0, mover.counters().kv_blocks_received
+    moving_s, moves = 0.0, 0
 
     def time_passes(moving: bool) -> None:
         for _ in range(PASSES):
@@ -142,11 +142,12 @@ async def measure(model: str, pipe: Connection) -> dict[str, object]:
         timing, started = asyncio.ensure_future(asyncio.to_thread(time_passes, True)), time.perf_counter()
         while not timing.done():
             await pull(mover, fresh_sequence(), holder)
+            moves += 1
         moving_s += time.perf_counter() - started
     pipe.send("stop")
     await rpc.stop()
     still_s, busy_s = (statistics.median(passes_s[moving]) for moving in (False, True))
-    moved_bytes = (mover.counters().kv_blocks_received - blocks) * engine.status.kv_block_bytes
+    moved_bytes = moves * ((len(TOKENS) - 1) // 16) * engine.status.kv_block_bytes
     return {
         "basis": "measured",
         "recompute_s": round(recompute_s, 2),

@@ -223,4 +223,4 @@ def test_no_token_is_lost_or_repeated_and_no_block_leaks(seed, redis_server, mon
         kinds = {key.decode().split(":")[2] for key in world.redis.keys(f"{world.address.prefix}*")}
         assert kinds <= {"member", "role", "leases", "device", "turn", "bell", "inbox"}
         assert min(world.events[name] for name in ("finished", "pulled", "copied")) >= 5
-        assert sum(worker.planner.counters.preemptions for worker in world.workers) > 0
+        assert sum(worker.planner.status.preemptions for worker in world.workers) > 0

@@ -79,10 +79,11 @@ def test_a_move_must_save_more_than_it_costs():
     assert not Pooled().relieve(me, peer, offers(1, tokens_left=3, **long))
 
 
-def test_kv_is_recomputed_when_that_is_sooner():
-    assert worth_pulling(COST, 0.0007, 0, 10, queued_blocks=0)
-    assert not worth_pulling(COST, 0.007, 0, 10, queued_blocks=0)
-    assert not worth_pulling(COST, 0.0007, 0, 10, queued_blocks=500)
+def test_kv_is_recomputed_when_that_costs_less_waiting():
+    assert worth_pulling(COST, 0.0007, 0, 10, queued_blocks=0, requests=1)
+    assert not worth_pulling(COST, 0.007, 0, 10, queued_blocks=0, requests=1)
+    assert not worth_pulling(COST, 0.0007, 0, 10, queued_blocks=500, requests=1)
+    assert worth_pulling(COST, 0.0007, 0, 10, queued_blocks=500, requests=50), "a busy device has no time to spare"
 
 
 def test_a_link_that_was_slow_once_is_tried_again():
@@ -91,7 +92,7 @@ def test_a_link_that_was_slow_once_is_tried_again():
     assert link.block_s == pytest.approx(0.1)
     for _ in range(300):
         link.passed_over()
-    assert worth_pulling(COST, link.block_s, 0, 10, 0)
+    assert worth_pulling(COST, link.block_s, 0, 10, 0, 1)
 
 
 def test_the_cost_model_interpolates_and_extrapolates():

@@ -72,7 +72,7 @@ class WorkerPool:
         self,
         updates: Sequence[Update],
         status: WorkerStatus,
-        load: Load,
+        load: Load | None,
         *,
         seats: int,
         wait_s: float = 0,
@@ -82,13 +82,11 @@ class WorkerPool:
 
         Redis runs the claim the moment that the bell rings, so a waiting worker wakes with its work in hand.
         """
-        report = self._command(
-            "report",
-            updates=[update.fields for update in updates],
-            status=status.SerializeToString(),
-            load=replies.pack_load(load),
-            room_tokens=load.room.kv_blocks * BLOCK_TOKENS if load.room.requests > 0 else 0,
-        )
+        published: list[object] = ["status", status.SerializeToString()]
+        if load:
+            room_tokens = load.room.kv_blocks * BLOCK_TOKENS if load.room.requests > 0 else 0
+            published += ["load", replies.pack_load(load), "room_tokens", room_tokens]
+        report = self._command("report", updates=[update.fields for update in updates], published=published)
         wait = [("BLPOP", self._bell, max(min(wait_s, BLOCK_S), 0.002))] if wait_s > 0 else []  # 0 is for ever
         claim = self._command("claim", seats=max(seats, 0), wants_turn=wants_turn)
         return replies.grant(self._pipeline(report, *wait, claim))

@@ -144,9 +144,9 @@ class Pooled:
         return [move._replace(floor=peer.requests) for move in moves]
 
 
-def worth_pulling(cost: CostModel, block_s: float, start: int, blocks: int, queued_blocks: int) -> bool:
-    """Whether blocks from position `start` on would arrive, behind those queued, sooner than they can be computed."""
-    return (blocks + queued_blocks / 2) * block_s < cost.prefill_s(start, start + blocks * BLOCK_TOKENS)
+def worth_pulling(cost: CostModel, block_s: float, start: int, blocks: int, queued_blocks: int, requests: int) -> bool:
+    """A pull keeps one request waiting, behind those queued. Recomputing holds up all of the worker's `requests`."""
+    return (blocks + queued_blocks) * block_s < requests * cost.prefill_s(start, start + blocks * BLOCK_TOKENS)
 
 
 class _Start(NamedTuple):

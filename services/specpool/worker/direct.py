@@ -24,6 +24,10 @@ class DirectJobs(Generic[Outcome]):
         self._running: dict[Job, Future[Outcome]] = {}
 
     @property
+    def idle(self) -> bool:
+        return not (self._waiting or self._running)
+
+    @property
     def running(self) -> list[Job]:
         return list(self._running)
 

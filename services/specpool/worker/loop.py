@@ -46,6 +46,7 @@ class WorkerLoop(Generic[Outcome]):
         self._shares_device = shares_device
         self._helper = ThreadPoolExecutor(1, "planner")
         self._lead_s = _LEAST_LEAD_S  # how long before a batch's end to take the last look at the pool
+        self._batch_ended = threading.Event()
         self._stopping = threading.Event()
 
     def run(self) -> None:
@@ -54,7 +55,7 @@ class WorkerLoop(Generic[Outcome]):
             try:
                 self._pool.load_scripts()
                 self._check_tokenizer(self._pool.heartbeat())
-                self._pool.join(self._planner.snapshot())
+                self._pool.join(self._planner.refresh_status())
                 self.joined, complaint = True, None
                 logger.info("joined the pool as %s", self._planner.status.id)
                 self._serve()
@@ -80,7 +81,7 @@ class WorkerLoop(Generic[Outcome]):
 
     def _serve(self) -> None:
         planner, planned = self._planner, False
-        planner.exchange(may_wait=False)
+        planner.start_afresh()
         while not self._stopping.is_set():
             if not planned:
                 self._admit_direct()
@@ -97,11 +98,12 @@ class WorkerLoop(Generic[Outcome]):
             self._run_batch(jobs, look_ahead=False)
         else:
             self._stopping.wait(_REJOIN_S)
-        self._planner.snapshot()
+        self._planner.refresh_status()
 
     def _admit_direct(self) -> None:
-        with self._books:
-            self._planner.direct.admit(self._planner.situation.now_ms)
+        if not self._planner.direct.idle:
+            with self._books:
+                self._planner.direct.admit(self._planner.situation.now_ms)
 
     def _ready_jobs(self) -> list[Job]:
         self._admit_direct()
@@ -117,15 +119,17 @@ class WorkerLoop(Generic[Outcome]):
             plan = self._scheduler.plan({sequence: self._stage.lookahead(job) for sequence, job in jobs.items()})
             batch = [(jobs[slot.sequence], slot) for slot in plan.slots]
             planner.pooled.begin({job for job, _ in batch}, plan.preempted)
-        planner.counters.preemptions += len(plan.preempted)
+        planner.status.preemptions += len(plan.preempted)
         expected_s = planner.expect(plan.slots) if batch else 0
-        planner.counters.planning_s += time.perf_counter() - started_s
+        planner.status.planning_s += time.perf_counter() - started_s
 
-        ended = threading.Event()
-        end_s = time.perf_counter() + expected_s
-        helping = self._helper.submit(self._look_ahead, end_s, ended) if look_ahead and batch else None
+        helping = None
+        if look_ahead and batch:
+            self._batch_ended.clear()
+            helping = self._helper.submit(self._look_ahead, time.perf_counter() + expected_s)
         outcomes = self._compute(batch) if batch else {}
-        ended.set()
+        if helping:
+            self._batch_ended.set()
         try:
             return helping.result() if helping else False
         finally:
@@ -135,7 +139,7 @@ class WorkerLoop(Generic[Outcome]):
                 planner.settle(outcomes, plan.preempted)
 
     def _compute(self, batch: list[tuple[Job, Slot]]) -> dict[Job, Outcome]:
-        counters, started_s = self._planner.counters, time.perf_counter()
+        counters, started_s = self._planner.status, time.perf_counter()
         try:
             return self._stage.run(batch, counters)
         except Exception as error:
@@ -146,7 +150,7 @@ class WorkerLoop(Generic[Outcome]):
             counters.busy_s += time.perf_counter() - started_s
             counters.batches += 1
 
-    def _look_ahead(self, end_s: float, ended: threading.Event) -> bool:
+    def _look_ahead(self, end_s: float) -> bool:
         """Visits the pool at the start of a batch, to report the last and set KV moving, and again near its end, to
         claim what has become ready. Returns whether the claims are fresh enough to run without another visit."""
         planner, visited = self._planner, False
@@ -154,7 +158,7 @@ class WorkerLoop(Generic[Outcome]):
             self._visit()
             visited = True
         spare_s = end_s - self._lead_s - time.perf_counter()
-        if spare_s > self._lead_s and not ended.wait(spare_s):
+        if spare_s > self._lead_s and not self._batch_ended.wait(spare_s):
             self._visit()
             return True
         return visited and (spare_s <= self._lead_s or planner.pooled.free_seats() <= 0)

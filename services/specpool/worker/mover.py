@@ -56,8 +56,8 @@ class Mover:
                 self._sources[sequence] = source
             self._copier.submit(self._bring_back, self._tiers.begin_fetch(sequence, hosted, from_host=True))
         elif names and source and source.kv_id == self._engine.status.kv_id and not self._puller.shuns(source.id):
-            cost, start = self._engine.model.cost, sequence.computed
-            if not worth_pulling(cost, self.pull_block_s, start, len(names), self._pulling_blocks):
+            cost, start, requests = self._engine.model.cost, sequence.computed, len(self._engine.scheduler.resident)
+            if not worth_pulling(cost, self.pull_block_s, start, len(names), self._pulling_blocks, requests):
                 return self._puller.cost.passed_over()
             fetch = self._tiers.begin_fetch(sequence, names, from_host=False)
             self._pulling_blocks += len(names)
@@ -84,14 +84,10 @@ class Mover:
         if spill := self._tiers.begin_spill():
             self._copier.submit(self._write_out, spill)
 
-    def counters(self) -> WorkerStatus:
-        return WorkerStatus(
-            kv_blocks_received=self._puller.blocks_received,
-            kv_blocks_sent=self.lender.blocks_sent,
-            failed_pulls=self._puller.failures,
-            host_blocks_in_use=self._tiers.host.in_use,
-            host_blocks_restored=self._restored_blocks,
-        )
+    def count_into(self, status: WorkerStatus) -> None:
+        status.kv_blocks_received, status.failed_pulls = self._puller.blocks_received, self._puller.failures
+        status.kv_blocks_sent = self.lender.blocks_sent
+        status.host_blocks_in_use, status.host_blocks_restored = self._tiers.host.in_use, self._restored_blocks
 
     @contextlib.contextmanager
     def _lend(self, names: Series[bytes]) -> Iterator[list[Place | None]]:

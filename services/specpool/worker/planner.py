@@ -20,6 +20,7 @@ from specpool.worker.pooled import PooledJobs
 from specpool.worker.setup import Engine
 
 _LEAST_LINGER_S = 0.003  # about what another visit to the pool costs
+_LONE_PUBLISH_S = 1.0
 
 
 class Planner(Generic[Outcome]):
@@ -31,11 +32,11 @@ class Planner(Generic[Outcome]):
         """`patience_s` is the longest wait that one of this worker's own updates can ask of it."""
         self.pooled = PooledJobs(stage, engine.scheduler, mover, engine.status)
         self.direct: DirectJobs[Outcome] = DirectJobs(engine.scheduler)
-        self.counters = WorkerStatus()
-        self.status = engine.status  # replaced, never changed, so other threads may read it
+        self.status = engine.status  # other threads may copy it, which takes one step under the interpreter's lock
         self.situation = Situation()
         self.has_turn = False
-        self._refused_turn = False
+        self._refused_turn = self._has_peers = False
+        self._published_s = -math.inf
         self._due_s = 0.0  # until when the next exchange may block
         self._idle_since_s = 0.0
         self._linger_until_s: float | None = None
@@ -46,6 +47,10 @@ class Planner(Generic[Outcome]):
         self._policy = policy
         self._k = self._context = 0
 
+    def start_afresh(self) -> None:
+        """After joining, the pool knows nothing of this worker's load, and has rung no bell for what is open."""
+        self._due_s = 0
+
     def exchange(self, *, may_wait: bool) -> None:
         """Reports to the pool, claims for the next batch, and takes on new requests.
 
@@ -55,29 +60,31 @@ class Planner(Generic[Outcome]):
         with mover.books:
             pooled.collect()
             wants_turn = bool(self.direct.running or pooled.runnable())
-            load = self._load()
+            # Between two passes the caches are cold and every step counts, so skip what nobody would read.
+            load = self._load() if self._load_is_wanted() else None
         sent, pooled.updates = pooled.updates, []
         wait_s = 0.0
         if may_wait and (self._refused_turn or self._linger_until_s or not wants_turn):
             until_s = min(self._due_s, self._linger_until_s or math.inf)
             wait_s = max(min(until_s - started_s, self._patience_s if sent else math.inf), 0)
         grant = self._pool.exchange(
-            sent, self.snapshot(), load, seats=pooled.free_seats(), wait_s=wait_s, wants_turn=wants_turn
+            sent, self.refresh_status(), load, seats=pooled.free_seats(), wait_s=wait_s, wants_turn=wants_turn
         )
         if wait_s:
             started_s = time.perf_counter()
         with mover.books:
             pooled.accept(grant)
             pooled.collect()
+        meets_peers, self._has_peers = bool(grant.peers) and not self._has_peers, bool(grant.peers)
         self.has_turn, self._refused_turn = grant.has_turn, wants_turn and not grant.has_turn
         self._due_s = time.perf_counter() + grant.wait_s
         self.situation = Situation(grant.now_ms, grant.drafts_live, self._policy.keeps or not grant.peers)
         self._place(grant)
         with mover.books:
             mover.spill()
-        self.counters.planning_s += time.perf_counter() - started_s
+        self.status.planning_s += time.perf_counter() - started_s
         # Nothing rings the bell for what has changed here since the report.
-        if pooled.updates or grant.dropped:
+        if pooled.updates or grant.dropped or meets_peers:
             self._due_s = 0
 
     def lingers(self, ready: int) -> bool:
@@ -119,17 +126,11 @@ class Planner(Generic[Outcome]):
         first_s = cost.pass_s(Work(tokens, len(slots), context, tokens * self._context))
         return first_s + (self._k - 1) * round_s(cost, role, len(slots), 1, self._context)
 
-    def snapshot(self) -> WorkerStatus:
-        scheduler = self._engine.scheduler
-        status = WorkerStatus(
-            active_requests=len(scheduler.resident),
-            kv_blocks_in_use=scheduler.blocks.in_use,
-            cached_tokens=scheduler.blocks.reused_tokens,
-            requests_moved_in=self.pooled.moved_in,
-        )
-        for part in (self._engine.status, self.counters, self._mover.counters()):
-            status.MergeFrom(part)
-        self.status = status
+    def refresh_status(self) -> WorkerStatus:
+        status, scheduler = self.status, self._engine.scheduler
+        status.active_requests, status.kv_blocks_in_use = len(scheduler.resident), scheduler.blocks.in_use
+        status.cached_tokens, status.requests_moved_in = scheduler.blocks.reused_tokens, self.pooled.moved_in
+        self._mover.count_into(status)
         return status
 
     def _place(self, grant: Grant) -> None:
@@ -153,6 +154,13 @@ class Planner(Generic[Outcome]):
                 self.pooled.adopt(moves, claims)
                 self.pooled.collect()
             self._due_s = 0
+
+    def _load_is_wanted(self) -> bool:
+        """Without peers, it serves only to tell the other role whether this one has room, and a newcomer."""
+        wanted = self._has_peers or not self._due_s or time.perf_counter() - self._published_s > _LONE_PUBLISH_S
+        if wanted:
+            self._published_s = time.perf_counter()
+        return wanted
 
     def _load(self) -> Load:
         status, scheduler = self._engine.status, self._engine.scheduler

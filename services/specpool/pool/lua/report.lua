@@ -73,7 +73,7 @@ for _, update in ipairs(args.updates) do
   end
 end
 
-redis.call('HSET', key('member', me.id), 'status', args.status, 'load', args.load, 'room_tokens', args.room_tokens)
+redis.call('HSET', key('member', me.id), unpack(args.published))
 pass_turn(me)
 -- The batch may have made room, so look at the open queue again even if it did not fit before.
 if args.updates[1] and redis.call('EXISTS', key('open', role)) == 1 then ring(me.id) end
