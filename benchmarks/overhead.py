@@ -9,27 +9,36 @@ import specpool
 from race import DRAFT, TARGET, free_port, server
 from specpool_loadgen import workloads
 
-PROMPTS, MAX_TOKENS = 8, 64
+PROMPTS, SHORT_TOKENS, LONG_TOKENS = 6, 8, 96
 
 
-def overhead_ms(client: specpool.Client, requests: list[workloads.Request]) -> float:
-    """Wall time outside forward passes and sampling, admission included, for each round."""
+def overhead(client: specpool.Client, requests: list[workloads.Request], max_tokens: int) -> tuple[float, int]:
+    """Milliseconds of wall time outside forward passes and sampling, and the rounds."""
     busy_s = sum(worker.busy_s for worker in client.status().workers)
     started = time.perf_counter()
-    answers = [client.chat(request.messages or [], max_tokens=MAX_TOKENS, temperature=0) for request in requests]
+    answers = [client.chat(request.messages or [], max_tokens=max_tokens, temperature=0) for request in requests]
     wall_s = time.perf_counter() - started
     busy_s = sum(worker.busy_s for worker in client.status().workers) - busy_s
-    return 1000 * (wall_s - busy_s) / sum(answer.speculation.rounds for answer in answers)
+    return 1000 * (wall_s - busy_s), sum(answer.speculation.rounds for answer in answers)
 
 
 def main() -> None:
     http_port, grpc_port = free_port(), free_port()
     command = [sys.executable, "-m", "specpool", "serve", "--target", TARGET, "--draft", DRAFT]
     command += [f"--http-port={http_port}", f"--grpc-port={grpc_port}"]
-    warm_up, *requests = itertools.islice(workloads.chat(seed=0), 1 + PROMPTS)
+    warm_up, *requests = itertools.islice(workloads.chat(seed=0), 1 + 2 * PROMPTS)
     with server(command, http_port, {}), specpool.Client(f"127.0.0.1:{grpc_port}") as client:
-        overhead_ms(client, [warm_up])
-        print(json.dumps({"basis": "measured", "overhead_ms_per_round": round(overhead_ms(client, requests), 2)}))
+        overhead(client, [warm_up], SHORT_TOKENS)
+        short_ms, short_rounds = overhead(client, requests[:PROMPTS], SHORT_TOKENS)
+        long_ms, long_rounds = overhead(client, requests[PROMPTS:], LONG_TOKENS)
+    # Short and long answers pay the same to be admitted, so their difference is the rounds' own.
+    round_ms = (long_ms - short_ms) / (long_rounds - short_rounds)
+    figures = {
+        "ms_per_round": round_ms,
+        "ms_per_request": (short_ms - round_ms * short_rounds) / PROMPTS,
+        "ms_per_round_with_admission": long_ms / long_rounds,
+    }
+    print(json.dumps({"basis": "measured"} | {name: round(value, 2) for name, value in figures.items()}))
 
 
 if __name__ == "__main__":

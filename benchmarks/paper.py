@@ -31,6 +31,7 @@ class System:
     k: int = 4
     target_batch: int = 32
     draft_batch: int = 256
+    target_holds: int = CLIENTS  # fewer leaves room to write out the blocks of requests that have just left
     slowdown: float = 2.5
     warmup_s: float = 5
     duration_s: float = 10
@@ -40,8 +41,8 @@ class System:
 SYSTEMS = {
     "pooled 2+2": System("pooled", 2, 2),
     "pooled 1+3": System("pooled", 1, 3, slowdown=6, warmup_s=4, duration_s=9),
-    "pooled 2+2, forced to move": System("restless", 2, 2, slowdown=6, duration_s=7),
-    "paired": System("paired", 2, 2, draft_batch=32, slowdown=3, warmup_s=4, duration_s=8),
+    "pooled 2+2, forced to move": System("restless", 2, 2, target_holds=96, slowdown=4.5, duration_s=7),
+    "paired": System("paired", 2, 2, draft_batch=32, slowdown=2),
     "co-located": System("co-located", 4, 4, draft_batch=32, slowdown=4, warmup_s=3, duration_s=9),
     "pooled 1+3, tuned": System("pooled", 1, 3, k=2, target_batch=64, slowdown=4, warmup_s=4, duration_s=8),
     "paired, tuned": System("paired", 2, 2, k=1, target_batch=96, draft_batch=96, slowdown=3, warmup_s=4, duration_s=7),
@@ -66,8 +67,7 @@ def start_workers(rig: Rig, system: System, emulation: Emulation) -> None:
     target, draft = emulation.stage("target"), emulation.stage("draft")
     # A shared device has room for as many tokens of each model's KV as fit beside both models' weights.
     tokens = int((target.kv_cache_bytes - DRAFT_WEIGHT_BYTES) / (target.kv_bytes_per_token + draft.kv_bytes_per_token))
-    common = {"max_active_requests": CLIENTS}
-    common["max_batch_tokens"] = 1 << 15  # so that the first prompts all start together; later passes are far smaller
+    common = {"max_batch_tokens": 1 << 15}  # so that the first prompts all start together; later passes are far smaller
     for _ in range(system.targets):
         known = {worker.id for worker in rig.workers("target")} if coupled else set()
         device = f"gpu{len(known)}" if shared else None
@@ -75,6 +75,7 @@ def start_workers(rig: Rig, system: System, emulation: Emulation) -> None:
             "target",
             "pinned" if coupled else system.placement,
             speculation=system.k,
+            max_active_requests=system.target_holds,
             max_batch_size=system.target_batch,
             kv_cache_size=tokens * target.kv_bytes_per_token if shared else None,
             draft_wait=5,
@@ -85,9 +86,9 @@ def start_workers(rig: Rig, system: System, emulation: Emulation) -> None:
             (partner,) = {worker.id for worker in rig.workers("target")} - known
             size = tokens * draft.kv_bytes_per_token if shared else None
             flags = {"max_batch_size": system.draft_batch, "kv_cache_size": size, "shared_device": device}
-            rig.add("draft", f"partnered:{partner}", **flags, **common)
+            rig.add("draft", f"partnered:{partner}", max_active_requests=CLIENTS, **flags, **common)
     for _ in range(0 if coupled else system.drafts):
-        rig.add("draft", system.placement, max_batch_size=system.draft_batch, **common)
+        rig.add("draft", system.placement, max_batch_size=system.draft_batch, max_active_requests=CLIENTS, **common)
 
 
 def measure(system: System, profile: str) -> Result:
@@ -96,6 +97,7 @@ def measure(system: System, profile: str) -> Result:
         start_workers(rig, system, Emulation(model))
         blocks = sum(worker.kv_blocks for worker in rig.workers("target"))
         running = int(blocks / ((PROMPT_TOKENS + OUTPUT_TOKENS / 2) / BLOCK_TOKENS + 1.5))
+        running = min(running, system.targets * system.target_holds)
         schedule = Schedule(clients=CLIENTS, warmup_s=system.warmup_s, duration_s=system.duration_s, drain=False)
         record = asyncio.run(run(GrpcDriver(rig.address), steady_from_the_start(running), schedule, rig.address))
     result = summarize(record, Objectives())
