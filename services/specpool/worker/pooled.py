@@ -65,7 +65,8 @@ class PooledJobs(Generic[Outcome]):
             held = self._take(claim)
             if held and held.left_s and claim.due_ms:
                 back_s = time.perf_counter() - (grant.now_ms - claim.due_ms) / 1000
-                held.left_s, held.absence_s = None, max(back_s - held.left_s, 0.001)
+                held.absence_s = max(back_s - held.left_s, 0.001)
+                held.left_s = None
             if held and held.last_holder and not held.job.sequence.awaited:
                 self._mover.fetch(held.job.sequence, held.last_holder)
                 held.last_holder = None
