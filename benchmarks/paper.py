@@ -37,7 +37,7 @@ class System:
     duration_s: float = 10
 
 
-# Windows are about one request's lifetime, and slowdowns about the least that pass the check.
+# Windows are about one request's lifetime. A row that drifts too much needs a higher slowdown.
 SYSTEMS = {
     "pooled 2+2": System("pooled", 2, 2),
     "pooled 1+3": System("pooled", 1, 3, slowdown=6, warmup_s=4, duration_s=9),
