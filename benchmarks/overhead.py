@@ -6,7 +6,8 @@ import sys
 import time
 
 import specpool
-from race import DRAFT, TARGET, free_port, server
+from race import DRAFT, TARGET, server
+from specpool.host.ports import free_port
 from specpool_loadgen import workloads
 
 PROMPTS, SHORT_TOKENS, LONG_TOKENS = 6, 8, 96

@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from pathlib import Path
 import openai
 
 import specpool
+from specpool.host.ports import free_port
 from specpool.host.resources import usable_cores
 from specpool.models.checkpoint import open_checkpoint
 
@@ -45,11 +45,6 @@ def deal_prompts(path: Path, tasks: tuple[str, ...], count: int) -> list[str]:
         groups.setdefault(task, []).append(row["turns"][0])
     dealt = [groups[tasks[index % len(tasks)]] for index in range(count)]
     return [group[index * len(group) // count] for index, group in enumerate(dealt)]
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 @contextlib.contextmanager

@@ -1,16 +1,16 @@
 """A pool on this machine for experiments: a private Redis, a gateway, and workers under any policy."""
 
 import contextlib
-import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import specpool
 from specpool.cli import local_redis
 from specpool.cli.supervisor import Supervisor
 from specpool.errors import SpecpoolError, StartupError
+from specpool.host.ports import free_port
 from specpool.pool.scripts import PoolAddress, check_redis
 
 _START_S = 600
@@ -21,8 +21,7 @@ class Rig:
         self._model = model
         self._supervisor = Supervisor()
         self._workers = 0
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+        self._port = free_port()
         self.address = f"127.0.0.1:{self._port}"
         self.client = specpool.Client(self.address)
         command, self.redis_url = local_redis.private_server(local_redis.find_server(), self._supervisor.folder)
@@ -52,7 +51,7 @@ class Rig:
         check_redis(PoolAddress(self.redis_url))
         return True
 
-    def _start(self, name: str, words: list[str], flags: dict[str, object]) -> None:
+    def _start(self, name: str, words: list[str], flags: Mapping[str, object]) -> None:
         flags = {"model": self._model, "redis_url": self.redis_url, **flags}
         options = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items() if value is not None]
         self._supervisor.start(name, [sys.executable, *words, *options])

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from support.deployment import free_port
+from specpool.host.ports import free_port
 
 # Any import beyond the standard library, gRPC and protobuf fails, as it would in such an installation.
 BARE = """

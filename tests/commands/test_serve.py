@@ -15,7 +15,8 @@ import psutil
 import pytest
 
 import specpool
-from support.deployment import Command, free_port, wait_until
+from specpool.host.ports import free_port
+from support.deployment import Command, wait_until
 
 ANY_PORTS = ("--http-port=0", "--grpc-port=0")
 

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from specpool.host.ports import free_port
 from specpool_loadgen.rig import Rig
-from support.deployment import Command, free_port
+from support.deployment import Command
 
 DEVICE = "emulated:rtx4090-qwen3,slowdown=0.2"
 

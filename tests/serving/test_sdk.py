@@ -4,8 +4,9 @@ import math
 import pytest
 
 import specpool
+from specpool.host.ports import free_port
 from support import patches
-from support.deployment import Deployment, free_port, wait_until
+from support.deployment import Deployment, wait_until
 from support.tiny import VOCAB, tokenizer
 
 OPTIONS = {"seed": 2, "max_tokens": 20, "ignore_eos": True}

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import redis
 import specpool
 from specpool.cli import local_redis
 from specpool.cli.main import main
+from specpool.host.ports import free_port
 
 # Importing torch and transformers takes seconds, so processes are forked from one that has done only that.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -39,11 +39,6 @@ def wait_until(condition, timeout_s=60):
         assert time.monotonic() < deadline_s, "the condition never came true"
         time.sleep(0.02)
     return value
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class RedisServer:

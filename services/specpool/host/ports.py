@@ -25,6 +25,11 @@ def advertised_host(host: str) -> str:
         raise StartupError(f"cannot find this machine's address ({error}); set --advertise-host") from error
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def listen(host: str, port: int, flag: str) -> socket.socket:
     """Also serves to find a busy port before minutes go into loading models."""
     try:
