@@ -47,8 +47,11 @@ class EmulatedModel:
 
     def _extend(self, segment: Segment) -> list[int]:
         """Writes the segment's KV, and returns the hashes of the tokens whose logits are wanted."""
-        tokens, start, blocks, logit_rows = segment
+        tokens, start, blocks, logit_rows, forks = segment
         kv, hashes = self._kv, []
+        if forks is not None:
+            own, other = blocks[start // BLOCK_TOKENS] * BLOCK_TOKENS, forks * BLOCK_TOKENS
+            kv[own : own + BLOCK_TOKENS] = kv[other : other + BLOCK_TOKENS]
         value = kv[blocks[(start - 1) // BLOCK_TOKENS] * BLOCK_TOKENS + (start - 1) % BLOCK_TOKENS] if start else 0
         for position, token in enumerate(tokens, start):
             value = (value + token + 1) * _MULTIPLIER & _MASK

@@ -18,6 +18,9 @@ class Segment(NamedTuple):
     start: int  # the position of tokens[0]; KV for all earlier positions is in `blocks` already
     blocks: Sequence[int]
     logit_rows: int  # how many of the last tokens need logits
+    # For a leaf of a token tree, which is one token in a block of its own. That block takes its earlier positions from
+    # this one, which a segment before it in the same pass may be writing.
+    forks: int | None = None
 
 
 class Model(Protocol):

@@ -29,7 +29,7 @@ class TimedModel:
 
 def work_of(segments: Sequence[Segment]) -> Work:
     tokens = rows = context = pairs = 0
-    for own, start, _, logit_rows in segments:
+    for own, start, _, logit_rows, _ in segments:
         tokens, rows, context = tokens + len(own), rows + logit_rows, context + start
         pairs += len(own) * (start + len(own) // 2)
     return Work(tokens, rows, context, pairs)

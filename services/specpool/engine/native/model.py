@@ -64,7 +64,7 @@ class NativeModel:
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
         batch, rows = array("i"), 0
-        for tokens, start, blocks, logit_rows in segments:
+        for tokens, start, blocks, logit_rows, _ in segments:
             # The kernels do not check their indices.
             if min(tokens) < 0 or max(tokens) >= self.vocab_size or start + len(tokens) > len(blocks) * BLOCK_TOKENS:
                 raise IndexError("a segment has a token outside the vocabulary, or too few blocks")
