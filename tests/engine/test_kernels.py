@@ -10,7 +10,7 @@ from specpool.engine.model import Segment
 from specpool.engine.native import build
 from specpool.errors import StartupError
 from specpool.models.checkpoint import open_checkpoint
-from specpool.scheduling.blocks import blocks_for
+from specpool.scheduling.blocks import BLOCK_TOKENS, blocks_for
 from support import reference
 from support.tiny import TUNED, VOCAB, prompt
 
@@ -80,6 +80,42 @@ def test_logits_do_not_depend_on_chunks_neighbours_blocks_or_threads(dtype, quan
             done[i] += len(tokens)
             wanted.append(expected[i][done[i] - rows : done[i]])
         np.testing.assert_array_equal(model.forward(segments), np.concatenate(wanted))
+
+
+def tree_and_chains(model, alone):
+    """Logits of leaves that fork one parent, and of a token after each; then the same from unforked sequences."""
+    tokens, known, blocks = prompt(52), 29, [7, 2, 5, 0]
+    # In a block that an earlier pass began, at a block's start and end, twice at one position, and after the parent.
+    starts = [29, 31, 32, 33, 33, 47, 48, 52]
+    leaves = []
+    for i, start in enumerate(starts):
+        index = start // BLOCK_TOKENS
+        leaves.append(Segment([100 + i], start, [*blocks[:index], 10 + 2 * i], 1, forks=blocks[index]))
+    model.forward([Segment(tokens[:known], 0, blocks, 0)])
+    tree = model.forward([Segment(tokens[known:], known, blocks, 1), *leaves]).copy()
+    after = model.forward([Segment([9], leaf.start + 1, [*leaf.blocks, leaf.blocks[-1] + 1], 1) for leaf in leaves])
+
+    chains = np.stack([in_one_pass(alone, [*tokens[: leaf.start], *leaf.tokens, 9])[-2:] for leaf in leaves])
+    return np.concatenate([tree, after]), np.concatenate([in_one_pass(alone, tokens)[-1:], chains[:, 0], chains[:, 1]])
+
+
+@pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral"])
+def test_a_leaf_and_its_block_are_those_of_an_unforked_sequence(family, dtype, quantization, path, tiny):
+    model, alone = (load(tiny(family), path, dtype, quantization, threads) for threads in (3, 1))
+    np.testing.assert_array_equal(*tree_and_chains(model, alone))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mistral", "gpt2", "gemma2"])
+def test_plain_torch_forks_too(family, tiny):
+    model, alone = (load(tiny(family), KernelPath("torch", None)) for _ in range(2))
+    np.testing.assert_allclose(*tree_and_chains(model, alone), atol=1e-3, equal_nan=False)
+
+
+@pytest.mark.parametrize("leaf", [Segment([1, 2], 3, [1], 1, forks=0), Segment([1], 3, [1], 1, forks=64)])
+def test_a_malformed_leaf_is_refused(leaf, path, tiny):
+    with pytest.raises(IndexError, match="a leaf"):
+        load(tiny(), path).forward([leaf])
 
 
 def test_without_a_compiler_auto_falls_back_and_a_named_kernel_fails(tiny, tmp_path, monkeypatch, caplog):

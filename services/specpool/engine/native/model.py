@@ -64,11 +64,14 @@ class NativeModel:
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
         batch, rows = array("i"), 0
-        for tokens, start, blocks, logit_rows, _ in segments:
+        for tokens, start, blocks, logit_rows, forks in segments:
             # The kernels do not check their indices.
             if min(tokens) < 0 or max(tokens) >= self.vocab_size or start + len(tokens) > len(blocks) * BLOCK_TOKENS:
                 raise IndexError("a segment has a token outside the vocabulary, or too few blocks")
-            batch.extend((start, len(tokens), logit_rows, len(blocks), *tokens, *blocks))
+            if forks is not None and (len(tokens) != 1 or not 0 <= forks < self._decoder.kv_blocks):
+                raise IndexError("a leaf has more than one token, or forks a block that does not exist")
+            batch.extend((start, len(tokens), logit_rows, -1 if forks is None else forks, len(blocks)))
+            batch.extend((*tokens, *blocks))
             rows += logit_rows
         if rows > len(self._logits):
             self._logits = np.empty((rows, self.vocab_size), np.float32)

@@ -38,6 +38,10 @@ class PagedCache:
             stored[:, slots] = tensor
         return self.layers[layer]
 
+    def copy(self, layer: int, sources: torch.Tensor, destinations: torch.Tensor) -> None:
+        for stored in self.layers[layer]:
+            stored[:, destinations] = stored[:, sources]
+
 
 @dataclass(frozen=True)
 class PagedBatch:
@@ -45,16 +49,21 @@ class PagedBatch:
     segments: Sequence[Segment]
     slots: list[torch.Tensor]  # for each segment, the cache slot of every position up to its last
     new_slots: torch.Tensor
+    forks: list[tuple[torch.Tensor, torch.Tensor]]  # for each leaf, its parent's slots and its own that take them
     layer_window: Callable[[int], int]
 
     @classmethod
     def of(cls, cache: PagedCache, segments: Sequence[Segment], layer_window: Callable[[int], int]) -> "PagedBatch":
-        slots = []
+        slots, forks = [], []
         for segment in segments:
             every_slot = torch.tensor(segment.blocks)[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)
             slots.append(every_slot.flatten()[: segment.start + len(segment.tokens)])
+            if segment.forks is not None:
+                earlier = torch.arange(segment.start % BLOCK_TOKENS)
+                own_block = segment.blocks[segment.start // BLOCK_TOKENS]
+                forks.append((segment.forks * BLOCK_TOKENS + earlier, own_block * BLOCK_TOKENS + earlier))
         new_slots = torch.cat([own[segment.start :] for own, segment in zip(slots, segments, strict=True)])
-        return cls(cache, segments, slots, new_slots, layer_window)
+        return cls(cache, segments, slots, new_slots, forks, layer_window)
 
 
 def paged_attention(
@@ -71,6 +80,8 @@ def paged_attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     keys, values = paged_batch.cache.write(module.layer_idx, paged_batch.new_slots, key[0], value[0])
+    for sources, destinations in paged_batch.forks:
+        paged_batch.cache.copy(module.layer_idx, sources, destinations)
     window = options.get("sliding_window", paged_batch.layer_window(module.layer_idx))
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     grouped = torch.unflatten(query[0], 0, (len(keys), -1)).float()  # [kv heads, group, tokens, size]

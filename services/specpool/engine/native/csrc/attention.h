@@ -35,6 +35,14 @@ struct HeadCache {
   Stored* value(const int32_t* blocks, int position) const {
     return values + offset(blocks, position) + position % kBlockTokens * head_dim;
   }
+
+  // Gives the block that holds `position` its earlier positions from block `parent`. Later ones are left undefined.
+  void fork(int32_t parent, const int32_t* blocks, int position) const {
+    const size_t from = offset(&parent, 0), to = offset(blocks, position), earlier = position % kBlockTokens;
+    if (!earlier) return;
+    std::copy_n(keys + from, kBlockTokens * head_dim, keys + to);
+    std::copy_n(values + from, earlier * head_dim, values + to);
+  }
 };
 
 // Positions never fall from one row to the next.

@@ -29,7 +29,8 @@ class Runtime {
  public:
   explicit Runtime(int threads) : team_(threads), multiplier_(team_), scores_(threads) {}
 
-  // `batch` holds, for each segment: first position, token count, logit rows, block count, the tokens, the blocks.
+  // `batch` holds, for each segment: first position, token count, logit rows, the block that it forks or -1, block
+  // count, the tokens, the blocks.
   template <class Stored>
   void forward(const Decoder& model, const int32_t* batch, int segments, float* logits) {
     const Team::Awake awake(team_);
@@ -59,7 +60,7 @@ class Runtime {
   }
 
  private:
-  struct Token { int id, position; const int32_t* blocks; };
+  struct Token { int id, position, forks; const int32_t* blocks; };
   struct Segment { int first_row, count, wanted; };
   // Up to kQueryRows of a segment's (token, head in the group) pairs, starting at pair `first`.
   struct QueryTile { int first_row, first_out_row, first, size; };
@@ -67,11 +68,13 @@ class Runtime {
   void unpack(const int32_t* batch, int segments) {
     tokens_.clear();
     segments_.clear();
+    leaves_.clear();
     while (segments--) {
-      const int start = batch[0], count = batch[1], wanted = batch[2], block_count = batch[3];
-      const int32_t *ids = batch + 4, *blocks = ids + count;
+      const int start = batch[0], count = batch[1], wanted = batch[2], forks = batch[3], block_count = batch[4];
+      const int32_t *ids = batch + 5, *blocks = ids + count;
+      if (forks >= 0) leaves_.push_back(tokens_.size());
       segments_.push_back({static_cast<int>(tokens_.size()), count, wanted});
-      for (int i = 0; i < count; ++i) tokens_.push_back({ids[i], start + i, blocks});
+      for (int i = 0; i < count; ++i) tokens_.push_back({ids[i], start + i, forks, blocks});
       batch = blocks + block_count;
     }
   }
@@ -113,21 +116,32 @@ class Runtime {
     const int count = tokens_.size(), runs = (count + kBlockTokens - 1) / kBlockTokens;
     const int dim = model.head_dim, group = model.heads / model.kv_heads;
     const float query_scale = 1.f / std::sqrt(static_cast<float>(dim));
+    const auto write = [&](const HeadCache<Stored>& cache, int kv_head, int row) {
+      const float* angles = all_angles + row * dim;
+      float* heads = qkv + size_t(row) * layer.qkv.outputs;
+      for (int head = kv_head * group; head < (kv_head + 1) * group; ++head)
+        rotate(model, heads + head * dim, layer.query_norm, angles, query_scale);
+      float* key = heads + (model.heads + kv_head) * dim;
+      const float* value = key + model.kv_heads * dim;
+      rotate(model, key, layer.key_norm, angles, 1.f);
+      Stored* key_slot = cache.key(tokens_[row].blocks, tokens_[row].position);
+      Stored* value_slot = cache.value(tokens_[row].blocks, tokens_[row].position);
+      for (int d = 0; d < dim; ++d) narrow(key_slot + d * kBlockTokens, key[d]);
+      for (int d = 0; d < dim; ++d) narrow(value_slot + d, value[d]);
+    };
     team_.run(model.kv_heads * runs, [&](int task, int) {
       const int kv_head = task / runs, first = task % runs * kBlockTokens;
       const HeadCache<Stored> cache = cache_of<Stored>(model, index, kv_head);
-      for (int row = first; row < std::min(count, first + kBlockTokens); ++row) {
-        const float* angles = all_angles + row * dim;
-        float* heads = qkv + size_t(row) * layer.qkv.outputs;
-        for (int head = kv_head * group; head < (kv_head + 1) * group; ++head)
-          rotate(model, heads + head * dim, layer.query_norm, angles, query_scale);
-        float* key = heads + (model.heads + kv_head) * dim;
-        const float* value = key + model.kv_heads * dim;
-        rotate(model, key, layer.key_norm, angles, 1.f);
-        Stored* key_slot = cache.key(tokens_[row].blocks, tokens_[row].position);
-        Stored* value_slot = cache.value(tokens_[row].blocks, tokens_[row].position);
-        for (int d = 0; d < dim; ++d) narrow(key_slot + d * kBlockTokens, key[d]);
-        for (int d = 0; d < dim; ++d) narrow(value_slot + d, value[d]);
+      for (int row = first; row < std::min(count, first + kBlockTokens); ++row)
+        if (tokens_[row].forks < 0) write(cache, kv_head, row);
+    });
+    if (leaves_.empty()) return;
+    // Leaves go last, and in order, since they copy what other segments have just written.
+    team_.run(model.kv_heads, [&](int kv_head, int) {
+      const HeadCache<Stored> cache = cache_of<Stored>(model, index, kv_head);
+      for (const int row : leaves_) {
+        cache.fork(tokens_[row].forks, tokens_[row].blocks, tokens_[row].position);
+        write(cache, kv_head, row);
       }
     });
   }
@@ -177,6 +191,7 @@ class Runtime {
   Scratch residual_, qkv_, mixed_, gated_, angles_;
   std::vector<Token> tokens_;
   std::vector<Segment> segments_;
+  std::vector<int> leaves_;  // the rows that fork a block
   std::vector<QueryTile> tiles_;
 };
 
