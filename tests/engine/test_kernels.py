@@ -82,6 +82,49 @@ def test_logits_do_not_depend_on_chunks_neighbours_blocks_or_threads(dtype, quan
         np.testing.assert_array_equal(model.forward(segments), np.concatenate(wanted))
 
 
+def flatten(model):
+    """Makes every weight and activation of the first product as large as its format allows."""
+    layer = model.model.layers[0]
+    for weight in (model.model.embed_tokens.weight, layer.input_layernorm.weight, layer.self_attn.v_proj.weight):
+        weight.fill_(0.5)
+
+
+def silence(model):
+    model.model.layers[0].post_attention_layernorm.weight.zero_()
+
+
+def spike(model):
+    """Trained models carry a few activations that are far larger than the rest."""
+    model.model.layers[0].post_attention_layernorm.weight[520] = 100
+    for linear in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
+        linear.weight[:, 520] = 0
+
+
+def spoil(model):
+    model.model.norm.weight[3] = float("nan")
+
+
+def wide_and(edit):
+    def edits(model):
+        WIDE["edit"](model)
+        edit(model)
+        # The twin leaves embeddings unquantized, so give them values that quantize exactly.
+        model.model.embed_tokens.weight.sign_()
+
+    return pytest.param(WIDE | {"edit": edits}, id=edit.__name__)
+
+
+@pytest.mark.parametrize("options", [wide_and(flatten), wide_and(silence), wide_and(spike)])
+def test_rounding_activations_for_int8_weights_loses_little(options, path, tiny):
+    folder = tiny("qwen2", **options)
+    expected = in_one_pass(load(folder, KernelPath("torch", None), "float32", "int8"), prompt(20))
+    assert relative_error(in_one_pass(load(folder, path, "float32", "int8"), prompt(20)), expected) < 1e-3
+
+
+def test_rounding_activations_does_not_hide_a_nan(path, tiny):
+    assert np.isnan(in_one_pass(load(tiny(edit=spoil), path, "bfloat16", "int8"), prompt(3))).all()
+
+
 def tree_and_chains(model, alone):
     """Logits of leaves that fork one parent, and of a token after each; then the same from unforked sequences."""
     tokens, known, blocks = prompt(52), 29, [7, 2, 5, 0]

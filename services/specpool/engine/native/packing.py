@@ -15,6 +15,7 @@ from specpool.models.checkpoint import Checkpoint
 _HUGE_PAGE_BYTES = 2 << 20
 _SLAB_BYTES = 256 << 20
 _PIECE_VALUES = 2 << 20  # loading a matrix in pieces keeps peak memory near the weights' own size
+_PAIRS = {torch.bfloat16: torch.int32, torch.int8: torch.int16}  # formats whose neighbouring depths travel together
 
 
 class Arena:
@@ -99,8 +100,8 @@ class Packer:
             if padding := -len(piece) % self._panel:
                 piece = torch.cat([piece, piece.new_zeros(padding, depth)])
             destination = packed[first * depth : first * depth + piece.numel()]
-            if self._stored == torch.bfloat16:  # neighbouring depths travel as a pair
-                piece, destination = piece.view(torch.int32), destination.view(torch.int32)
+            if pair := _PAIRS.get(self._stored):
+                piece, destination = piece.view(pair), destination.view(pair)
             panels = piece.view(-1, self._panel, piece.shape[1]).transpose(1, 2)
             destination.view(panels.shape).copy_(panels)
         return abi.Matrix(

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "int8_tile.h"
 #include "scratch.h"
 #include "team.h"
 #include "tile.h"
@@ -46,7 +47,7 @@ void with_weight_type(Format format, const Visitor& visit) {
 inline void read_row(const Matrix& matrix, int row, float* out) {
   with_weight_type(matrix.format, [&](auto type) {
     using Weight = decltype(type);
-    constexpr int kRun = std::is_same_v<Weight, Bfloat16> ? 2 : 1;
+    constexpr int kRun = std::is_same_v<Weight, Bfloat16> || kInteger<Weight> ? 2 : 1;
     const Weight* first =
         static_cast<const Weight*>(matrix.weights) + size_t(row / kPanel) * kPanel * matrix.depth + row % kPanel * kRun;
     const float scale = matrix.scale ? matrix.scale[row] : 1.f;
@@ -63,7 +64,9 @@ class Multiplier {
     const int rows = input.rows, bands = ceil_div(rows, kBandRows);
     for (int band = 0; band < bands; ++band) {
       input.rows = rows * (band + 1) / bands - rows * band / bands;
-      const Product product{matrix, input, mode, out, width, ceil_div(input.rows, kTileRows)};
+      const int slices = ceil_div(matrix.depth, kSliceDepth);
+      float* scales = scales_.get(input.rows * slices);
+      const Product product{matrix, input, mode, out, width, ceil_div(input.rows, kTileRows), slices, scales};
       with_weight_type(matrix.format, [&](auto type) { run<decltype(type)>(product); });
       input.values += size_t(input.rows) * matrix.depth;
       out += input.rows * width;
@@ -73,7 +76,6 @@ class Multiplier {
  private:
   // Sized so that a slice of the band's activations, a slice of weights and a task's sums share L2.
   static constexpr int kBandRows = 24 * kTileRows;
-  static constexpr int kSliceDepth = 512;
   static constexpr int kTaskPanels = 8;
   static constexpr int kStreamAheadBytes = 4096;
 
@@ -83,10 +85,12 @@ class Multiplier {
     Output mode;
     float* out;
     size_t width;
-    int tiles;
+    int tiles, slices;
+    float* scales;  // of int16 activations: [tile][slice][row]
 
     int first_row(int tile) const { return input.rows * tile / tiles; }
     int rows_in(int tile) const { return first_row(tile + 1) - first_row(tile); }
+    float* scales_at(int tile, int k) const { return scales + first_row(tile) * slices + k / kSliceDepth * rows_in(tile); }
   };
 
   static int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -98,8 +102,9 @@ class Multiplier {
     team_.run(product.tiles, [&](int tile, int) { pack(product, tile, packed); });
 
     const bool streams = product.tiles == 1;
-    const int per_task = streams ? (2 * rows <= kTileRows && panels >= 16 * team_.size() ? 2 : 1)
-                                 : std::clamp(panels / (4 * team_.size()), 1, kTaskPanels);
+    // Few rows of one panel are too few chains of float multiply-adds to hide their latency.
+    const bool doubles = !kInteger<Weight> && 2 * rows <= kTileRows && panels >= 16 * team_.size();
+    const int per_task = streams ? 1 + doubles : std::clamp(panels / (4 * team_.size()), 1, kTaskPanels);
     team_.run(ceil_div(panels, per_task), [&](int task, int rank) {
       const int first = task * per_task, count = std::min(per_task, panels - first);
       float* sums = sums_[rank].get(size_t(per_task) * rows * kPanel);
@@ -116,13 +121,21 @@ class Multiplier {
     for (int r = 0; r < rows; ++r) {
       const float* x = input.values + offset + size_t(r) * depth;
       const float scale = input.norm ? inverse_rms(x, depth, input.epsilon) : 1.f;
-      for (int k = 0; k < depth; k += kLanes) {
-        const Vec v = input.norm ? load(x + k) * scale * load(input.norm + k) : load(x + k);
-        Value* to = packed + offset + (k / kChunk * rows + r) * kChunk + k % kChunk;
-        if constexpr (std::is_same_v<Value, float>) {
-          store(to, v);
-        } else {
-          for (int i = 0; i < kLanes; ++i) narrow(to + i, v[i]);
+      const auto read = [x, scale, norm = input.norm](int k) {
+        return norm ? load(x + k) * scale * load(norm + k) : load(x + k);
+      };
+      const auto place = [&](int k) { return packed + offset + (k / kChunk * rows + r) * kChunk + k % kChunk; };
+      if constexpr (std::is_same_v<Value, int16_t>) {
+        for (int k = 0; k < depth; k += kSliceDepth) {
+          const auto read_slice = [&](int i) { return read(k + i); };
+          product.scales_at(tile, k)[r] = quantize_slice(read_slice, std::min(kSliceDepth, depth - k), rows, place(k));
+        }
+      } else if constexpr (std::is_same_v<Value, float>) {
+        for (int k = 0; k < depth; k += kLanes) store(place(k), read(k));
+      } else {
+        for (int k = 0; k < depth; k += kLanes) {
+          const Vec v = read(k);
+          for (int i = 0; i < kLanes; ++i) narrow(place(k) + i, v[i]);
         }
       }
     }
@@ -134,9 +147,12 @@ class Multiplier {
     const size_t panel_size = size_t(product.matrix.depth) * kPanel;
     const Weight* weights = static_cast<const Weight*>(product.matrix.weights) + first * panel_size;
     const char* ahead = reinterpret_cast<const char*>(weights) + kStreamAheadBytes;
-    const Tile<Weight> tile{packed, weights, panel_size, product.matrix.depth,
-                            sums,   false,   ahead,      2 * kPanel * sizeof(Weight)};
-    count == 2 ? multiply_tile<2>(product.input.rows, tile) : multiply_tile<1>(product.input.rows, tile);
+    const Tile<Weight> tile{
+        packed, product.scales, weights, panel_size, product.matrix.depth, sums, false, ahead, 2 * kPanel * sizeof(Weight)};
+    if constexpr (!kInteger<Weight>) {
+      if (count == 2) return multiply_tile<2>(product.input.rows, tile);
+    }
+    multiply_tile<1>(product.input.rows, tile);
   }
 
   // Many rows: every tile reuses a slice of weights from cache, and fetches its part of the next slice meanwhile.
@@ -156,6 +172,7 @@ class Multiplier {
         for (int t = 0; t < product.tiles; ++t) {
           const int row = product.first_row(t), rows = product.rows_in(t);
           const Tile<Weight> tile{packed + size_t(row) * depth + k * rows,
+                                  product.scales_at(t, k),
                                   here,
                                   panel_size,
                                   slice,
@@ -193,7 +210,7 @@ class Multiplier {
   }
 
   Team& team_;
-  Scratch packed_;
+  Scratch packed_, scales_;
   std::vector<Scratch> sums_;  // one per thread
 };
 

@@ -40,16 +40,29 @@ INLINE To read_as(const From* from) {
 INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec load(const Float16* p) { return _mm512_cvtph_ps(read_as<__m256i>(p)); }
-INLINE Vec load(const int8_t* p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read_as<__m128i>(p))); }
 INLINE Vec load(const Bfloat16* p) { return (Vec)((Bits)_mm512_cvtepu16_epi32(read_as<__m256i>(p)) << 16); }
 #else
 INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec load(const Float16* p) { return _mm256_cvtph_ps(read_as<__m128i>(p)); }
-INLINE Vec load(const int8_t* p) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
-}
 INLINE Vec load(const Bfloat16* p) { return (Vec)((Bits)_mm256_cvtepu16_epi32(read_as<__m128i>(p)) << 16); }
+#endif
+
+// A lane of Ints may hold a pair of int16. Storing floats as int16 rounds them to nearest.
+#ifdef __AVX512F__
+INLINE Ints load_pairs(const int8_t* p) { return (Ints)_mm512_cvtepi8_epi16(read_as<__m256i>(p)); }
+INLINE Ints multiply_pairs(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+INLINE void store(int16_t* p, Vec v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(v)));
+}
+#else
+INLINE Ints load_pairs(const int8_t* p) { return (Ints)_mm256_cvtepi8_epi16(read_as<__m128i>(p)); }
+INLINE Ints multiply_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE void store(int16_t* p, Vec v) {
+  const __m256i whole = _mm256_cvtps_epi32(v);
+  const __m128i low = _mm256_castsi256_si128(whole), high = _mm256_extracti128_si256(whole, 1);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm_packs_epi32(low, high));
+}
 #endif
 
 INLINE Vec load(const float* p) { return read_as<Vec>(p); }

@@ -13,11 +13,15 @@
 namespace specpool {
 
 // Weights are stored in panels of kPanel outputs: [depth][kPanel], or [depth / 2][kPanel][2] for bfloat16, whose
-// pairs widen with one shift and one mask. packing.py writes this layout.
+// pairs widen with one shift and one mask, and for int8, whose pairs multiply as one. packing.py writes this layout.
 constexpr int kPanel = 2 * kLanes;
+template <class Weight>
+constexpr bool kInteger = std::is_same_v<Weight, int8_t>;
 // A tile's activations are stored as [depth / kChunk][rows][kChunk], so that one pointer reaches all of its rows.
 constexpr int kChunk = 16;
 constexpr int kTileRows = kRegisters * 3 / 8;
+// A tile starts at a multiple of this depth.
+constexpr int kSliceDepth = 512;
 
 #ifdef SPECPOOL_BF16_DOT
 template <class Weight>
@@ -37,11 +41,12 @@ Vec dot(Bits a, Bits b, Vec sum);
 #endif
 
 template <class Weight>
-using Activation = std::conditional_t<kDot<Weight>, Bfloat16, float>;
+using Activation = std::conditional_t<kInteger<Weight>, int16_t, std::conditional_t<kDot<Weight>, Bfloat16, float>>;
 
 template <class Weight>
 struct Tile {
   const Activation<Weight>* activations;
+  const float* scales;  // of int16 activations: [slice][row]
   const Weight* weights;
   size_t panel_size;  // weights from one panel to the next
   int depth;

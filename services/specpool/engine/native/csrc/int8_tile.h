@@ -1,0 +1,87 @@
+// The innermost loop for int8 weights: integer products with int16 activations, which are quicker than float ones.
+//
+// Each row's activations have one scale for every kSliceDepth of depth. A slice's integer sum is exact, and slices are
+// added as floats in order of depth, so here too an output does not depend on the tile around it.
+#pragma once
+
+#include <algorithm>
+
+#include "tile.h"
+
+namespace specpool {
+
+constexpr int kActivationLimit = 32767;
+static_assert(int64_t{127} * kActivationLimit * kSliceDepth <= INT32_MAX, "a slice's sum must not overflow");
+
+// Rounds a slice of one row into a tile of `rows` rows, and returns its scale, which is not finite if a value is not.
+template <class Read>
+INLINE float quantize_slice(const Read& read, int depth, int rows, int16_t* to) {
+  Ints magnitudes{};  // compared as integers, since a float comparison would drop a NaN
+  for (int k = 0; k < depth; k += kLanes) {
+    const Ints bits = (Ints)read(k) & INT32_MAX;
+    magnitudes = bits > magnitudes ? bits : magnitudes;
+  }
+  int32_t most = 0x0d800000;  // 2^-100, which keeps the reciprocal finite
+  UNROLL for (int i = 0; i < kLanes; ++i) most = std::max(most, magnitudes[i]);
+  const float peak = read_as<float>(&most), inverse = kActivationLimit / peak;
+  for (int k = 0; k < depth; k += kLanes) store(to + k / kChunk * rows * kChunk + k % kChunk, read(k) * inverse);
+  return peak / kActivationLimit;
+}
+
+// The empty statements pin the order. Integer sums may be regrouped, and compilers that do so run out of registers.
+INLINE void add_products(Ints (&sums)[2], Ints x, const Ints (&w)[2]) {
+#ifdef __AVX512VNNI__
+  UNROLL for (int v = 0; v < 2; ++v) sums[v] = (Ints)_mm512_dpwssd_epi32((__m512i)sums[v], (__m512i)x, (__m512i)w[v]);
+#else
+  Ints low = multiply_pairs(x, w[0]), high = multiply_pairs(x, w[1]);
+  asm volatile("" : "+v"(low), "+v"(high));
+  sums[0] += low;
+  sums[1] += high;
+#endif
+  asm volatile("" : "+v"(sums[0]), "+v"(sums[1]));
+}
+
+template <int kRows>
+void multiply_int8_tile(const Tile<int8_t>& tile) {
+  constexpr int kPairBytes = 2 * kPanel, kNearBytes = 512;
+  const int16_t* x = tile.activations;
+  const int8_t* pair = tile.weights;
+  const char* ahead = tile.ahead;
+  const float* scales = tile.scales;
+  for (int first = 0; first < tile.depth; first += kSliceDepth, scales += kRows) {
+    Ints sums[kRows][2] = {};
+    const int8_t* end = pair + std::min(kSliceDepth, tile.depth - first) * kPanel;
+    for (; pair < end; x += kRows * kChunk) {
+      UNROLL for (int k = 0; k < kChunk; k += 2, pair += kPairBytes) {
+        if (k * kPanel % 64 == 0) {
+          _mm_prefetch(ahead, _MM_HINT_T1);
+          _mm_prefetch(reinterpret_cast<const char*>(pair) + kNearBytes, _MM_HINT_T0);
+          ahead += tile.ahead_step * (64 / kPairBytes);
+        }
+        const Ints w[2] = {load_pairs(pair), load_pairs(pair + kPanel)};
+        UNROLL for (int r = 0; r < kRows; ++r) add_products(sums[r], Ints{} + read_as<int32_t>(x + r * kChunk + k), w);
+      }
+    }
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < 2; ++v) {
+        float* total = tile.sums + r * kPanel + v * kLanes;
+        const Vec before = tile.resume || first ? load(total) : Vec{};
+        store(total, fma(__builtin_convertvector(sums[r][v], Vec), splat(scales[r]), before));
+      }
+    }
+  }
+}
+
+template <int... kIndex>
+constexpr auto int8_tile_kernels(std::integer_sequence<int, kIndex...>) {
+  return std::array{&multiply_int8_tile<kIndex + 1>...};
+}
+
+template <int kPanels>
+void multiply_tile(int rows, const Tile<int8_t>& tile) {
+  static_assert(kPanels == 1);
+  static constexpr auto kKernels = int8_tile_kernels(std::make_integer_sequence<int, kTileRows>());
+  kKernels[rows - 1](tile);
+}
+
+}  // namespace specpool
