@@ -21,7 +21,7 @@ JOINS_AFTER_S = 3.0
 
 def burst(case: str, policy: str, profile: str, slowdown: float, seed: int) -> dict[str, object]:
     model = f"emulated:{profile},slowdown={slowdown}"
-    flags = {"max_batch_tokens": 512, "draft_wait": 2}
+    flags = {"max_batch_tokens": 512, "speculation": 4, "draft_wait": 2}
     with Rig(model) as rig:
         rig.add("draft", policy)
         rig.add("target", policy, **flags)

@@ -64,8 +64,9 @@ async def steady(rig: Rig, requests: int, running: int, context: int) -> dict[st
 
 def with_workers(requests: int, running: int, context: int) -> dict[str, float]:
     with Rig(DEVICE) as rig:
-        rig.add("target", max_active_requests=running, max_batch_tokens=4096, kv_cache_size="100GB", draft_wait=30)
-        rig.add("draft", max_batch_tokens=4096, kv_cache_size="100GB")
+        roomy = {"max_batch_tokens": 4096, "kv_cache_size": "100GB"}
+        rig.add("target", "pooled", max_active_requests=running, speculation=4, draft_wait=30, **roomy)
+        rig.add("draft", "pooled", **roomy)
         rig.workers("target")
         return asyncio.run(steady(rig, requests, running, context))
 
@@ -86,7 +87,7 @@ class Recorder(WorkerPool):
 
 def record_rounds(address: PoolAddress) -> list[tuple[Any, ...]]:
     """What a draft and a target would send to pass one batch back and forth, and their gateway to read it."""
-    draft, target = (Recorder(address, Membership(role, role, role, 4)) for role in ("draft", "target"))
+    draft, target = (Recorder(address, Membership(role, role, role)) for role in ("draft", "target"))
     status, cost = WorkerStatus(), CostModel((1,), (1.0,))
     load = Load("", "", "", "", 0, BATCH, cost, 0, Room(BATCH, 1 << 20, 0), 0, 0, 4, 0)
     progress = {f"{number:024}": Progress(1, [1] * 120) for number in range(BATCH)}
@@ -102,7 +103,7 @@ def record_rounds(address: PoolAddress) -> list[tuple[Any, ...]]:
     for pool in (draft, target):
         pool.join(status)
     for pool in (target, draft):
-        pool.adopt([Move(name, None) for name in progress])
+        pool.adopt([Move(name, None) for name in progress], progress)
         pool.exchange([], status, load, seats=0)
         pool.tape = tape
     proposal = Proposal(token_ids=[1, 2, 3, 4], confidences=[0.5] * 4)
@@ -115,7 +116,7 @@ def record_rounds(address: PoolAddress) -> list[tuple[Any, ...]]:
         for name, each in progress.items():
             before, event = each.prefix, Commit(token_ids=[1, 2, 3])
             each.extend(event.token_ids)
-            commits.append(updates.commit(name, before, each.prefix, event, k=4, draft_wait_s=9, goes_on=False))
+            commits.append(updates.commit(name, before, each.prefix, event, updates.Ask(4, 9), goes_on=False))
         target.exchange(commits, status, load, seats=0)
         draft.exchange([], status, load, seats=BATCH)
         tape.append(("LPOP", f"{address.prefix}inbox:gateway", BATCH))

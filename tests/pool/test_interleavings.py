@@ -6,6 +6,7 @@ it ends each pull when it chooses, whole, in part or not at all.
 
 import asyncio
 import contextlib
+import math
 import random
 import secrets
 from collections import Counter
@@ -23,7 +24,10 @@ from specpool.pool.gateway_side import GatewayPool
 from specpool.pool.prefix import Prefix, Progress
 from specpool.pool.worker_side import Membership, WorkerPool
 from specpool.scheduling.batching import BatchLimits
+from specpool.scheduling.cost import CostModel
 from specpool.scheduling.placement import Move, Pooled
+from specpool.scheduling.speculation import Speculation
+from specpool.target.speculator import Speculator
 from specpool.target.verifier import Verifier
 from specpool.v1.common_pb2 import SamplingParams
 from specpool.v1.pool_pb2 import Commit, RequestSpec
@@ -32,7 +36,7 @@ from specpool.worker.mover import Mover
 from specpool.worker.planner import Planner
 from specpool.worker.setup import EngineSettings, start_engine
 
-DEVICE = "emulated:rtx4090-qwen3,slowdown=0.01,speed=1000"
+DEVICE = "emulated:rtx4090-qwen3,slowdown=0.01,speed=1000,runner_up=0.5"
 BLOCK_BYTES = 147456 * 16
 
 
@@ -57,13 +61,17 @@ class Worker:
         )
         self.world, self.engine = world, start_engine(role, settings)
         self.id, model = self.engine.status.id, self.engine.model
-        self.pool = WorkerPool(world.address, Membership(self.id, role, self.id, 3))
+        self.pool = WorkerPool(world.address, Membership(self.id, role, self.id))
         self.mover = Mover(self.engine, "127.0.0.1", 1, wake=lambda: None)
         self.mover._puller.pull = lambda peer, address, order: world.pulls.append((self, peer, order))
         self.mover._copier.submit = lambda copy, errand: world.copies.append((copy, errand))
-        stage = Verifier(model, 200, 3, 0) if role == "target" else Proposer(model, 200)
-        self.planner = Planner(self.engine, stage, self.pool, self.mover, Capricious(world.chance), 0)
+        speculator = Speculator(Speculation(draft_wait_s=0), model, self.engine.status, 3)
+        stage = Verifier(model, speculator) if role == "target" else Proposer(model, self.engine.status)
+        model.forward = model._model.forward  # so that the costs stay as set here, whatever the machine does
+        model.cost = CostModel((1, 24, 48), (1.0, 1.1, 2.0) if role == "target" else (0.1, 0.1, 0.15))
+        self.planner = Planner(self.engine, stage, self.pool, self.mover, Capricious(world.chance))
         self.loop = WorkerLoop(stage, self.engine.scheduler, self.planner, self.mover, self.pool, shares_device=False)
+        self.planner.pooled.due_back_s = lambda: {job: math.inf for job in self.planner.pooled.jobs() if job.left_s}
         self.in_batch = self.evicted = False
         run = stage.run
 
@@ -91,9 +99,13 @@ class Worker:
             self.evicted = True
 
     def run_batch(self):
-        if not self.in_batch and (jobs := self.loop._ready_jobs()):
+        if self.in_batch:
+            return
+        if jobs := self.loop._ready_jobs():
             self.loop._run_batch(jobs, look_ahead=False)
-            self.audit()
+        elif jobs := self.planner.ahead():
+            self.loop._stage.run_ahead(jobs)
+        self.audit()
 
     def audit(self):
         self.engine.scheduler.blocks.audit(self.engine.scheduler.resident)
@@ -131,7 +143,8 @@ class World:
             chance = self.chance
             tokens = [chance.randrange(2)] * chance.choice([0, 40]) + chance.choices(range(9), k=chance.randint(1, 50))
             params = SamplingParams(seed=chance.randrange(9), max_tokens=chance.randint(1, 90))
-            params.speculation = chance.choice([0, 2, 4])
+            if (k := chance.choice([0, 2, 4, None, None, None])) is not None:
+                params.speculation = k
             spec = RequestSpec(prompt_length=len(tokens), sampling=params)
             name = f"request-{self.events['submitted']}"
             self.flights[name] = (spec, tokens, Progress(1, tokens))
@@ -223,4 +236,5 @@ def test_no_token_is_lost_or_repeated_and_no_block_leaks(seed, redis_server, mon
         kinds = {key.decode().split(":")[2] for key in world.redis.keys(f"{world.address.prefix}*")}
         assert kinds <= {"member", "role", "leases", "device", "turn", "bell", "inbox"}
         assert min(world.events[name] for name in ("finished", "pulled", "copied")) >= 5
-        assert sum(worker.planner.status.preemptions for worker in world.workers) > 0
+        for counter in ("preemptions", "accepted_leaf_tokens", "accepted_lookup_tokens", "reused_guesses"):
+            assert sum(getattr(worker.planner.status, counter) for worker in world.workers) > 0, counter

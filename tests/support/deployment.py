@@ -116,8 +116,8 @@ class Deployment:
         return self._commands[-1]
 
     def add_target(self, *flags, model=None, patch=None):
-        # On a busy test machine a draft may be slow, and tests count on its being used.
-        return self._add("target", model or self.model, "--draft-wait=20", *flags, patch=patch)
+        # Tests count on drafts being used, though they cannot pay for a tiny model and may be slow on a busy machine.
+        return self._add("target", model or self.model, "--speculation=4", "--draft-wait=20", *flags, patch=patch)
 
     def add_draft(self, model, *flags, patch=None):
         return self._add("draft", model, *flags, patch=patch)

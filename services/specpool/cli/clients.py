@@ -71,6 +71,9 @@ def status(args: Namespace) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+    for worker in pool.workers:
+        if worker.role == "target":
+            print(f"{worker.id} chose k={worker.speculation_k}: {worker.speculation_reason}")
     if any(worker.emulated_slowdown for worker in pool.workers):
         print("These devices are emulated.")
 

@@ -7,9 +7,17 @@ from importlib.metadata import version
 from specpool.cli import values
 from specpool.cli.bench_flags import bench_flags
 from specpool.client.calls import DEFAULT_ADDRESS
+from specpool.scheduling.speculation import Speculation
 
 # By role: the most running requests in a pass, and the most tokens.
 BATCH_DEFAULTS = {"target": (32, 256), "draft": (128, 1024)}
+# Fields of Speculation.
+TECHNIQUES = {
+    "confidence": "cut each draft by the draft model's calibrated confidence",
+    "lookup": "draft from the request's own text and from earlier answers",
+    "trees": "also check second choices where a pass has room",
+    "draft_ahead": "let an idle draft worker carry on while the target verifies",
+}
 
 _count = values.whole_number(1)
 _port = values.whole_number(0, 65535)
@@ -97,7 +105,12 @@ def _worker_flags(parser: ArgumentParser, role: str) -> None:
 def _speculation_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--speculation", type=values.speculation, default="auto", metavar="auto|off|K", help="tokens drafted a round")
-    add("--draft-wait", type=values.seconds, default=0.5, metavar="SECONDS", help="for a draft (default 0.5)")
+    add("--draft-wait", type=values.seconds, default=0.5, metavar="SECONDS", help="at most, for a draft (default 0.5)")
+    for name, summary in TECHNIQUES.items():
+        add(f"--{name.replace('_', '-')}", choices=("on", "off"), default="on", help=f"under auto: {summary}")
+    summary = "of finished answers that a target keeps for lookups (default %(default)s)"
+    tokens = Speculation.lookup_history_tokens
+    add("--lookup-history", type=values.whole_number(0), default=tokens, metavar="TOKENS", help=summary)
 
 
 def _name_flag(parser: ArgumentParser) -> None:

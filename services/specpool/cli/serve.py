@@ -11,6 +11,7 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from specpool.cli import local_redis
+from specpool.cli.parser import TECHNIQUES
 from specpool.cli.preflight import Launch, preflight
 from specpool.cli.supervisor import Supervisor
 from specpool.client.sync import Client
@@ -78,7 +79,7 @@ def _start_pool(supervisor: Supervisor, args: Namespace, launch: Launch, redis_u
     engine = ("max_model_len", "host_cache_size", "threads", "kernels", "transfer_timeout")
     own = ("dtype", "quantization", "max_batch_size", "max_batch_tokens", "max_active_requests")
     for _ in range(args.targets):
-        start("target", *engine, *own, "speculation", "draft_wait", **target, **worker)
+        start("target", *engine, *own, "speculation", "draft_wait", "lookup_history", *TECHNIQUES, **target, **worker)
     if launch.draft:
         draft = {"model": _source(args.draft, launch.draft), "served_model_name": launch.draft.name}
         draft |= {"max_batch_size": args.draft_max_batch_size, "max_batch_tokens": args.draft_max_batch_tokens}

@@ -6,11 +6,12 @@ from argparse import Namespace
 from dataclasses import replace
 
 from specpool.cli.engine_settings import engine_settings
+from specpool.cli.parser import TECHNIQUES
 from specpool.draft.service import serve_draft
 from specpool.host.ports import advertised_host, listen
 from specpool.pool.scripts import PoolAddress
 from specpool.scheduling.placement import Policy, Pooled
-from specpool.scheduling.speculation import DEFAULT_K
+from specpool.scheduling.speculation import Speculation
 from specpool.target.service import serve_target
 from specpool.worker.server import Site
 from specpool.worker.setup import Engine, start_engine
@@ -21,9 +22,14 @@ def draft(args: Namespace, policy: Policy | None = None) -> None:
 
 
 def target(args: Namespace, policy: Policy | None = None) -> None:
-    pool_k = {"auto": DEFAULT_K, "off": 0}.get(args.speculation, args.speculation)
     engine, site = _start(args, policy)
-    asyncio.run(serve_target(engine, site, pool_k, args.draft_wait * _stretch(engine)))
+    speculation = Speculation(
+        k={"auto": None, "off": 0}.get(args.speculation, args.speculation),
+        draft_wait_s=args.draft_wait * _stretch(engine),
+        lookup_history_tokens=args.lookup_history,
+        **{name: getattr(args, name) == "on" for name in TECHNIQUES},
+    )
+    asyncio.run(serve_target(engine, site, speculation))
 
 
 def _start(args: Namespace, policy: Policy | None) -> tuple[Engine, Site]:
@@ -38,7 +44,8 @@ def _start(args: Namespace, policy: Policy | None) -> tuple[Engine, Site]:
     )
     listen(args.host, args.grpc_port, "--grpc-port").close()
     listen(site.advertised_host, 0, "--advertise-host").close()
-    engine = start_engine(args.command, engine_settings(args, args.command, args.model, args.served_model_name))
+    settings = engine_settings(args, args.command, args.model, args.served_model_name)
+    engine = start_engine(args.command, settings, shares_device=bool(site.device))
     gc.freeze()  # a full collection over torch's and transformers' objects would stall a round
     return engine, replace(site, transfer_timeout_s=site.transfer_timeout_s * _stretch(engine))
 

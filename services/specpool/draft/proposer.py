@@ -1,18 +1,27 @@
-"""One draft batch: a pass to catch up with the committed tokens, then one more for each further guess."""
+"""One draft batch: a pass to catch up with the committed tokens, then one more for as long as guesses pay."""
 
-import math
-from collections.abc import Sequence
+import contextlib
+import time
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
+from specpool.draft.chain import Chain, Scorer
 from specpool.engine.model import Logits, Segment
-from specpool.engine.sampling import BadLogitsError, log_normalizer
+from specpool.engine.sampling import BadLogitsError
 from specpool.engine.timing import TimedModel
+from specpool.limits import MAX_SPECULATION
 from specpool.pool import updates
 from specpool.pool.prefix import Progress
 from specpool.pool.replies import Claim
+from specpool.scheduling.acceptance import HALF_LIFE_S
 from specpool.scheduling.batching import Slot
+from specpool.scheduling.budget import Bid, Prices, worth_another_pass
+from specpool.scheduling.controller import PROBE_TOKENS
 from specpool.v1.common_pb2 import Proposal, WorkerStatus
-from specpool.worker.job import Job, Situation
+from specpool.worker.job import Job, Situation, Stage
+
+_LEAST_GAIN_AHEAD = 0.03
 
 
 @dataclass(frozen=True)
@@ -23,49 +32,68 @@ class Declined:
 Draft = Proposal | Declined
 
 
-class Proposer:
-    def __init__(self, model: TimedModel, max_length: int) -> None:
+class Proposer(Stage[Draft]):
+    def __init__(self, model: TimedModel, status: WorkerStatus) -> None:
         self._model = model
-        self._max_length = max_length
+        self._status = status
+        self._scorer = Scorer()
+        self._chains: WeakKeyDictionary[Job, Chain] = WeakKeyDictionary()
+        self._faded_s = time.perf_counter()
 
     def prepare(self, job: Job, claim: Claim) -> None:
-        job.k = claim.k
+        chain, order = self._chain(job), claim.order
+        job.k, chain.ahead = claim.k, order.ahead
+        chain.prices = Prices(tuple(order.token_prices), tuple(order.pass_prices)) if order.token_prices else None
 
     def lookahead(self, job: Job) -> int:
         # The last guess never goes through the model.
-        return max(min(job.k, self._max_length - len(job.sequence.tokens)) - 1, 0)
+        return max(min(job.k, self._status.max_model_len - len(job.sequence.tokens)) - 1, 0)
 
     def run(self, batch: Sequence[tuple[Job, Slot]], counters: WorkerStatus) -> dict[Job, Draft]:
-        proposals = {job: Proposal(start=len(job.sequence.tokens)) for job, slot in batch if slot.catches_up}
-        drafts: dict[Job, Draft] = dict(proposals)
-        wanted = {job: slot.lookahead + 1 for job, slot in batch if slot.catches_up and job.k}
-        segments = []
+        started_s, drafts = self._model.busy_s, dict[Job, Draft]()
+        most = {job: slot.lookahead + 1 if job.k else 0 for job, slot in batch if slot.catches_up}
+        catching_up = {}
         for job, slot in batch:
-            start = job.sequence.computed
-            segments.append(self._segment(job, job.sequence.tokens[start : start + slot.count], start, job in wanted))
-        logits = self._model.forward(segments)
-        for job, slot in batch:
-            job.sequence.computed += slot.count
+            chain, sequence = self._chain(job), job.sequence
+            self._scorer.advance(chain, sequence.tokens)
+            sequence.guesses = chain.tokens[:-1]
+            counters.reused_guesses += min(len(chain.links), job.k)
+            if not chain.links:
+                catching_up[job] = self._catch_up(job, slot)
+            sequence.computed += slot.count
 
-        active = list(wanted)
-        while True:
-            going_on = []
-            for job, row in zip(active, logits, strict=True):
-                try:
-                    token = _guess(job, row, proposals[job])
-                except BadLogitsError as error:
-                    drafts[job] = Declined(str(error))
-                    continue
-                if len(proposals[job].token_ids) < wanted[job] and token not in job.spec.sampling.stop_token_ids:
-                    job.sequence.guesses.append(token)
-                    going_on.append(job)
-            if not (active := going_on):
-                break
-            logits = self._model.forward([self._last_guess(job) for job in active])
+        self.passes, active = 0, [job for job in most if job not in catching_up]
+        while (active := self._to_extend(active, most, runs_anyway=bool(catching_up))) or catching_up:
+            segments = catching_up | {job: self._last_guess(job) for job in active}
+            drafts |= self._pass(segments, probing={job for job in catching_up if not job.k})
+            self.passes, catching_up = self.passes + 1, {}
+            active = [job for job in segments if most.get(job) and job not in drafts]
 
-        counters.rounds += len(wanted)
-        counters.drafted_tokens += sum(len(proposal.token_ids) for proposal in proposals.values())
+        for job in most.keys() - drafts.keys():
+            proposal = drafts[job] = self._chain(job).proposal(job.k, self._model.busy_s - started_s)
+            counters.rounds += bool(job.k)
+            counters.drafted_tokens += len(proposal.token_ids)
         return drafts
+
+    def ahead(self, away: Collection[Job]) -> list[Job]:
+        def is_promising(job: Job, chain: Chain) -> bool:
+            most = min(2 * MAX_SPECULATION, job.tokens_left - 1, self._status.max_model_len - chain.start)
+            return self._can_grow(job, most) and self._scorer.next_gain(chain) >= _LEAST_GAIN_AHEAD
+
+        return [job for job in away if (chain := self._chain(job)).ahead and is_promising(job, chain)]
+
+    def run_ahead(self, jobs: Collection[Job]) -> None:
+        for job in jobs:  # so that a pass that raises is not tried again
+            self._chain(job).ahead = False
+        declined = self._pass({job: self._last_guess(job) for job in jobs}, probing=())
+        for job in jobs:
+            self._chain(job).ahead = job not in declined
+
+    def review(self, jobs: Collection[Job], situation: Situation) -> None:
+        now_s, status, record = time.perf_counter(), self._status, self._scorer.record
+        self._scorer.fade((now_s - self._faded_s) / (HALF_LIFE_S * max(status.emulated_slowdown, 1)))
+        self._faded_s, self.score = now_s, (record.hits, record.trials)
+        status.acceptance = record.hits / record.trials if record.trials else 0
 
     def failure(self, message: str) -> Draft:
         return Declined(message)
@@ -77,18 +105,58 @@ class Proposer:
             return updates.hand_back("decline", request_id, progress.prefix)
         return updates.propose(request_id, progress.prefix, outcome)
 
-    def _last_guess(self, job: Job) -> Segment:
-        guesses = job.sequence.guesses
-        return self._segment(job, guesses[-1:], len(job.sequence.tokens) + len(guesses) - 1, True)
+    def _to_extend(self, jobs: list[Job], most: dict[Job, int], *, runs_anyway: bool) -> list[Job]:
+        chains = {job: self._chain(job) for job in jobs if self._can_grow(job, most[job])}
+        fixed = [job for job, chain in chains.items() if not chain.prices]
+        bids = {job: Bid(len(c.links), self._scorer.next_gain(c), c.prices) for job, c in chains.items() if c.prices}
+        waiting = [prices for job in most if job.k and (prices := self._chain(job).prices)] if bids else []
+        return fixed + worth_another_pass(bids, waiting, runs_anyway=runs_anyway or bool(fixed))
 
-    def _segment(self, job: Job, tokens: list[int], start: int, needs_logits: bool) -> Segment:
+    def _can_grow(self, job: Job, most: int) -> bool:
+        links = self._chain(job).links
+        return 0 < len(links) < most and links[-1].choice.token not in job.spec.sampling.stop_token_ids
+
+    def _pass(self, segments: dict[Job, Segment], probing: Collection[Job]) -> dict[Job, Draft]:
+        """Adds a guess to each chain that has logits, and returns the jobs that failed."""
+        logits, row = self._model.forward(list(segments.values())), 0
+        declined: dict[Job, Draft] = {}
+        for job, segment in segments.items():
+            rows, row = logits[row : row + segment.logit_rows], row + segment.logit_rows
+            if job in probing:
+                self._probe(job, rows)
+            elif len(rows):
+                chain, sequence = self._chain(job), job.sequence
+                try:
+                    choice = job.sampler.guess(rows[0], sequence.tokens + chain.tokens)
+                except BadLogitsError as error:
+                    declined[job] = Declined(str(error))
+                    continue
+                sequence.guesses = chain.tokens
+                chain.links.append(self._scorer.link(chain, choice))
+        return declined
+
+    def _probe(self, job: Job, logits: Logits) -> None:
+        """Scores what the draft would have guessed for the last few committed tokens."""
+        chain, tokens = self._chain(job), job.sequence.tokens
+        with contextlib.suppress(BadLogitsError):
+            for position, row in enumerate(logits[:-1], len(tokens) - len(logits) + 1):
+                link = self._scorer.link(chain, job.sampler.guess(row, tokens[:position]))
+                self._scorer.test(chain, link, tokens[position])
+
+    def _catch_up(self, job: Job, slot: Slot) -> Segment:
+        sequence, start = job.sequence, job.sequence.computed
+        known = min(slot.count - 1, len(sequence.tokens) - job.spec.prompt_length, PROBE_TOKENS)
+        rows = 0 if not slot.catches_up else 1 if job.k else known + bool(known)
+        return self._segment(job, sequence.tokens[start : start + slot.count], start, rows)
+
+    def _last_guess(self, job: Job) -> Segment:
+        chain = self._chain(job)
+        return self._segment(job, chain.tokens[-1:], chain.start + len(chain.links) - 1, 1)
+
+    def _segment(self, job: Job, tokens: list[int], start: int, logit_rows: int) -> Segment:
         # The target's embeddings may be padded further than the draft's. Any stand-in will do for a hint.
         known = [token if token < self._model.vocab_size else 0 for token in tokens]
-        return Segment(known, start, job.sequence.blocks, int(needs_logits))
+        return Segment(known, start, job.sequence.blocks, logit_rows)
 
-
-def _guess(job: Job, logits: Logits, proposal: Proposal) -> int:
-    token = job.sampler.sample(logits, job.sequence.tokens + job.sequence.guesses)
-    proposal.token_ids.append(token)
-    proposal.confidences.append(math.exp(logits[token] - log_normalizer(logits)))
-    return token
+    def _chain(self, job: Job) -> Chain:
+        return self._chains.get(job) or self._chains.setdefault(job, Chain())

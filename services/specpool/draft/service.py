@@ -33,5 +33,5 @@ class DraftService(DraftServicer):
 
 
 async def serve_draft(engine: Engine, site: Site) -> None:
-    worker = WorkerServer(engine, Proposer(engine.model, engine.status.max_model_len), site)
+    worker = WorkerServer(engine, Proposer(engine.model, engine.status), site)
     await worker.serve(partial(add_DraftServicer_to_server, DraftService(worker)))

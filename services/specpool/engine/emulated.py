@@ -41,7 +41,7 @@ class EmulatedModel:
         started_s, emulation = time.perf_counter(), self._emulation
         emulation.refresh()
         hashes = np.array([value for segment in segments for value in self._extend(segment)], np.uint64)
-        logits = _logits(hashes, emulation.acceptance if self._role == "draft" else 1.0)
+        logits = _logits(hashes, emulation.acceptance if self._role == "draft" else 1.0, emulation.runner_up)
         _sleep_until(started_s + emulation.pass_s(self._role, work_of(segments)))
         return logits
 
@@ -61,13 +61,19 @@ class EmulatedModel:
         return hashes[len(hashes) - logit_rows :]
 
 
-def _logits(hashes: np.ndarray, acceptance: float) -> Logits:
-    """Two likely tokens a row, so that the seed matters. A wrong row has two others, and so is wrong for any seed."""
-    wrong = (hashes >> np.uint64(40)) >= acceptance * (1 << 24)
-    first = (hashes & np.uint64(0xFFFFF)).astype(np.int64) + wrong * _HALF
+def _logits(hashes: np.ndarray, acceptance: float, runner_up: float) -> Logits:
+    """Two likely tokens a row, so that the seed matters. A wrong row has two others, and so is wrong for any seed.
+
+    In the `runner_up` share of wrong rows, the second is the likeliest of a right row.
+    """
+    luck = (hashes >> np.uint64(40)) / (1 << 24)
+    wrong = luck >= acceptance
+    right = (hashes & np.uint64(0xFFFFF)).astype(np.int64)
+    first = right + wrong * _HALF
+    second = np.where(wrong & (luck < acceptance + (1 - acceptance) * runner_up), right, first + 1)
     logits = np.full((len(hashes), VOCAB_SIZE), -1e4, np.float32)
-    for offset, logit in enumerate((0.0, -0.5)):
-        logits[np.arange(len(hashes)), np.array(ALPHABET)[(first + offset) % len(ALPHABET)]] = logit
+    for letters, logit in ((first, 0.0), (second, -0.5)):
+        logits[np.arange(len(hashes)), np.array(ALPHABET)[letters % len(ALPHABET)]] = logit
     return logits
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,15 @@ from specpool.engine.noise import gumbel
 from specpool.v1.common_pb2 import Logprob, SamplingParams, TokenLogprobs
 
 Scores = NDArray[np.float64]
+
+_GUESS_RANGE = 13.0  # how far below the best a draft looks, in log probability
+
+
+class Choice(NamedTuple):
+    token: int
+    confidence: float
+    runner_up: int  # -1 if there is none
+    runner_up_share: float  # of the probability that `token` leaves
 
 
 class BadLogitsError(ArithmeticError):
@@ -34,10 +44,7 @@ class Sampler:
 
     def sample(self, logits: Logits, tokens: Sequence[int]) -> int:
         """The token that follows `tokens`, which are the whole sequence so far."""
-        scores = self._adjust(logits, tokens) if self._penalizes or len(self._bias_ids) else logits
-        best = int(scores.argmax())  # a NaN wins, so one look finds it
-        if not math.isfinite(scores[best]):
-            raise BadLogitsError
+        scores, best = self._scores(logits, tokens)
         if self._temperature == 0:
             return best
         with np.errstate(over="ignore"):
@@ -47,6 +54,36 @@ class Sampler:
         noisy = gumbel(self._params.seed, len(tokens), ids)
         noisy += scaled if len(ids) == len(scaled) else scaled[ids]
         return int(ids[noisy.argmax()])
+
+    def guess(self, logits: Logits, tokens: Sequence[int]) -> Choice:
+        """For drafts: `sample`, but for a tail that hardly ever wins.
+
+        The target adds the same noise, so what predicts its agreement is the winner's lead with the noise added.
+        """
+        scores, best = self._scores(logits, tokens)
+        ids = np.flatnonzero(scores >= float(scores[best]) - _GUESS_RANGE * min(max(self._temperature, 0.75), 1e6))
+        near = np.subtract(scores[ids], scores[best], dtype=np.float64)
+        if self._temperature:
+            with np.errstate(over="ignore"):
+                scaled = near / self._temperature
+            kept = scaled >= self._floor(scaled)
+            ids = ids[kept]
+            near = near[kept] + min(self._temperature, 1e6) * gumbel(self._params.seed, len(tokens), ids)
+        first = int(near.argmax())
+        weights = np.exp(near - near[first])
+        weights[first] = 0
+        second, rest = int(weights.argmax()), float(weights.sum())
+        if not rest:
+            return Choice(int(ids[first]), 1.0, -1, 0.0)
+        return Choice(int(ids[first]), 1 / (1 + rest), int(ids[second]), float(weights[second]) / rest)
+
+    def _scores(self, logits: Logits, tokens: Sequence[int]) -> tuple[Logits | Scores, int]:
+        """After bias and penalties, with the index of the best."""
+        scores = self._adjust(logits, tokens) if self._penalizes or len(self._bias_ids) else logits
+        best = int(scores.argmax())  # a NaN wins, so one look finds it
+        if not math.isfinite(scores[best]):
+            raise BadLogitsError
+        return scores, best
 
     def _adjust(self, logits: Logits, tokens: Sequence[int]) -> Scores:
         scores = logits.astype(np.float64)

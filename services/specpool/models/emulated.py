@@ -22,7 +22,7 @@ VOCAB_SIZE = len(_BYTES)
 ALPHABET = [_BYTES.index(letter) for letter in string.ascii_lowercase]  # the tokens that are ever generated
 
 _SHIPPED = Path(__file__).parent / "profiles"
-_OPTIONS = {"slowdown": (0.01, 1000), "speed": (0.001, 1000), "acceptance": (0, 1)}
+_OPTIONS = {"slowdown": (0.01, 1000), "speed": (0.001, 1000), "acceptance": (0, 1), "runner_up": (0, 1)}
 _REFRESH_S = 0.2
 _CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
 
@@ -49,6 +49,10 @@ class Emulation:
     @property
     def acceptance(self) -> float:
         return self._options.get("acceptance", self.profile.acceptance)
+
+    @property
+    def runner_up(self) -> float:
+        return self._options.get("runner_up", 0.0)
 
     def stage(self, role: str) -> StageProfile:
         stage = self.profile.target if role == "target" else self.profile.draft

@@ -10,7 +10,7 @@ from specpool.scheduling.batching import Room
 from specpool.scheduling.cost import CostModel
 from specpool.scheduling.placement import Load, Offer
 from specpool.v1.common_pb2 import Proposal
-from specpool.v1.pool_pb2 import RequestSpec
+from specpool.v1.pool_pb2 import DraftOrder, RequestSpec
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,17 @@ class Claim:
     spec: RequestSpec | None  # only when the request is new to the worker
     tokens: list[int]  # those that the worker does not know yet
     k: int  # for drafts
-    proposal: Proposal  # for targets: the latest draft, which may be stale or empty
+    note: bytes  # from the other stage
+
+    @property
+    def proposal(self) -> Proposal:
+        """For targets: the latest draft, which may be stale or empty."""
+        return Proposal.FromString(self.note)
+
+    @property
+    def order(self) -> DraftOrder:
+        """For drafts."""
+        return DraftOrder.FromString(self.note)
 
 
 @dataclass(frozen=True)
@@ -36,10 +46,11 @@ class Grant:
     requests: int  # the worker's own, counted as in Load
     peers: list[Load]
     drafts_live: bool
+    drafts: list[tuple[Load, bool]]  # if asked for: each one's load, and whether it shares this worker's device
 
 
 def grant(reply: bytes) -> Grant:
-    dropped, rows, has_turn, wait_ms, now_ms, oldest, requests, peers, drafts_live = msgpack.unpackb(reply, raw=True)
+    dropped, rows, has_turn, wait_ms, now_ms, oldest, requests, peers, live, drafts = msgpack.unpackb(reply, raw=True)
     return Grant(
         dropped=[name.decode() for name in dropped],
         claims=[_claim(row) for row in rows],
@@ -49,7 +60,8 @@ def grant(reply: bytes) -> Grant:
         oldest_open_length=oldest,
         requests=requests,
         peers=[_unpack_load(*peer) for peer in peers],
-        drafts_live=drafts_live,
+        drafts_live=live,
+        drafts=[(_unpack_load(load, held), shared) for load, held, shared in drafts],
     )
 
 
@@ -76,7 +88,7 @@ def _unpack_load(packed: bytes, requests: int) -> Load:
 
 
 def _claim(row: list[Any]) -> Claim:
-    request_id, incarnation, length, token_hash, arrived_ms, due_ms, spec, tokens, k, proposal = row
+    request_id, incarnation, length, token_hash, arrived_ms, due_ms, spec, tokens, k, note = row
     return Claim(
         request_id.decode(),
         Prefix(incarnation, length, token_hash),
@@ -85,5 +97,5 @@ def _claim(row: list[Any]) -> Claim:
         RequestSpec.FromString(spec) if spec else None,
         unpack_tokens(tokens),
         k,
-        Proposal.FromString(proposal),
+        note,
     )

@@ -1,6 +1,6 @@
 """The pool as a worker uses it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,6 @@ class Membership:
     id: str
     role: str
     device: str  # workers that name the same device take turns
-    pool_k: int  # what a target drafts for requests that leave it to the pool
 
 
 class WorkerPool:
@@ -77,6 +76,7 @@ class WorkerPool:
         seats: int,
         wait_s: float = 0,
         wants_turn: bool = False,
+        wants_drafts: bool = False,
     ) -> Grant:
         """Reports the last batch, waits up to `wait_s` for the bell, and claims up to `seats`, in one round trip.
 
@@ -88,17 +88,20 @@ class WorkerPool:
             published += ["load", replies.pack_load(load), "room_tokens", room_tokens]
         report = self._command("report", updates=[update.fields for update in updates], published=published)
         wait = [("BLPOP", self._bell, max(min(wait_s, BLOCK_S), 0.002))] if wait_s > 0 else []  # 0 is for ever
-        claim = self._command("claim", seats=max(seats, 0), wants_turn=wants_turn)
+        claim = self._command("claim", seats=max(seats, 0), wants_turn=wants_turn, wants_drafts=wants_drafts)
         return replies.grant(self._pipeline(report, *wait, claim))
 
     def offers(self, count: int, holder: str | None = None) -> list[Offer]:
         """The oldest requests that nobody holds, or the youngest of another worker's."""
         return replies.offers(self._pipeline(self._command("offers", count=count, holder=holder)))
 
-    def adopt(self, moves: Sequence[Move]) -> list[Claim]:
-        """Returns the moves that were still possible."""
-        wanted = [{"id": move.request_id, "holder": move.holder, "floor": move.floor} for move in moves]
-        return replies.claims(self._pipeline(self._command("adopt", moves=wanted, pool_k=self._member.pool_k)))
+    def adopt(self, moves: Sequence[Move], drafted: Collection[str] = ()) -> list[Claim]:
+        """Returns the moves that were still possible. A draft starts to prefill the `drafted` requests too."""
+        wanted = [
+            {"id": name, "holder": holder, "floor": floor, "drafted": int(name in drafted)}
+            for name, _, holder, floor in moves
+        ]
+        return replies.claims(self._pipeline(self._command("adopt", moves=wanted)))
 
     def _pipeline(self, *commands: tuple[Any, ...]) -> bytes:
         with reaching_redis():

@@ -1,10 +1,12 @@
 """Continuous batching: which sequences a worker takes on, and how much of each goes into the next pass."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from specpool.scheduling.blocks import BLOCK_TOKENS, BlockManager, blocks_for
+from specpool.scheduling.budget import Cut
+from specpool.scheduling.cost import Work
 from specpool.scheduling.sequence import Sequence
 
 
@@ -30,6 +32,7 @@ class Room(NamedTuple):
 
 
 NO_ROOM = Room(0, 0, 0)
+_NO_GUESSES = Cut()
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Slot:
     sequence: Sequence
     count: int  # pending tokens to compute
     lookahead: int  # guesses that may follow them
+    leaves: tuple[int, ...] = ()  # the depths of second guesses, one for each of the sequence's forks
 
     @property
     def catches_up(self) -> bool:
@@ -48,6 +52,10 @@ class Slot:
 class Plan:
     slots: list[Slot]
     preempted: list[Sequence]  # no longer resident
+
+
+# Given the running sequences, the pass so far and the most tokens that it may add, chooses further guesses.
+Spend = Callable[[list[Sequence], Work, int], Mapping[Sequence, Cut]]
 
 
 class Scheduler:
@@ -79,7 +87,7 @@ class Scheduler:
         self.blocks.release(sequence)
         self._resident.pop(sequence, None)
 
-    def plan(self, wanted: Mapping[Sequence, int]) -> Plan:
+    def plan(self, wanted: Mapping[Sequence, int], spend: Spend | None = None) -> Plan:
         """`wanted` maps each sequence that is ready to the lookahead that it would like.
 
         Those that have waited longest go first, and prefills always get a part of the pass, so nothing starves.
@@ -99,21 +107,32 @@ class Scheduler:
         spare = max(most - sum(sequence.pending for sequence in running), 0)
         reserved = min(sum(sequence.pending for sequence in prefills), max(spare // 2, most // 8))
         share = max(spare - reserved, 0) // max(sum(wanted[sequence] > 0 for sequence in running), 1)
-        slots = self._fill(running, wanted, share, most - reserved)
-        slots += self._fill(prefills, wanted, most, most - sum(slot.count + slot.lookahead for slot in slots))
+        cuts = {sequence: Cut(min(wanted[sequence], share)) for sequence in running if wanted[sequence]}
+        guesses = sum(cut.depth for cut in cuts.values())
+        if spend and spare - reserved > guesses:
+            tokens = min(sum(sequence.pending for sequence in running + prefills) + guesses, most)
+            context = sum(sequence.computed for sequence in running)
+            cuts |= spend(running, Work(tokens, len(running) + guesses, context, context), spare - reserved - guesses)
+        slots = self._fill(running, cuts, most - reserved)
+        left = most - sum(slot.count + slot.lookahead + len(slot.leaves) for slot in slots)
+        slots += self._fill(prefills, {sequence: Cut(wanted[sequence]) for sequence in prefills}, left)
         return Plan(slots, preempted)
 
-    def _fill(self, ready: list[Sequence], wanted: Mapping[Sequence, int], share: int, budget: int) -> list[Slot]:
+    def _fill(self, ready: list[Sequence], cuts: Mapping[Sequence, Cut], budget: int) -> list[Slot]:
         slots = []
         for sequence in ready:
             count = min(sequence.pending, budget)
             if count == 0:
                 break
-            lookahead = min(wanted[sequence], share, budget - count)
-            if not self.blocks.grow(sequence, len(sequence.tokens) + lookahead):
+            lookahead, leaves = cuts.get(sequence, _NO_GUESSES)
+            lookahead = min(lookahead, budget - count)
+            if lookahead and not self.blocks.grow(sequence, len(sequence.tokens) + lookahead):
                 lookahead = len(sequence.blocks) * BLOCK_TOKENS - len(sequence.tokens)
-            slots.append(Slot(sequence, count, lookahead))
-            budget -= count + lookahead
+            if leaves:
+                leaves = tuple(depth for depth in leaves if depth < lookahead)
+                leaves = leaves[: self.blocks.fork(sequence, min(len(leaves), budget - count - lookahead))]
+            slots.append(Slot(sequence, count, lookahead, leaves))
+            budget -= count + lookahead + len(leaves)
         return slots
 
     def _make_room(self, sequence: Sequence) -> list[Sequence]:

@@ -64,14 +64,18 @@ class BlockManager:
         missing = blocks_for(length) - len(sequence.blocks)
         if missing > self.available:
             return False
-        for _ in range(missing):
-            block = self._free.pop() if self._free else self._evict()
-            self._use(block)
-            sequence.blocks.append(block)
+        sequence.blocks += (self._allocate() for _ in range(missing))
         return True
+
+    def fork(self, sequence: Sequence, count: int) -> int:
+        """Lends the sequence up to `count` blocks until it is sealed, and returns how many."""
+        sequence.forks = [self._allocate() for _ in range(min(count, self.available))]
+        return len(sequence.forks)
 
     def seal(self, sequence: Sequence) -> None:
         """Names the blocks that have filled up. The last token's block stays open, as it may be computed again."""
+        while sequence.forks:
+            self._unuse(sequence.forks.pop())
         while (len(sequence.names) + 1) * BLOCK_TOKENS <= min(sequence.computed, len(sequence.tokens) - 1):
             name = next(self.names_ahead(sequence))
             self.name(sequence.blocks[len(sequence.names)], name)
@@ -121,17 +125,23 @@ class BlockManager:
 
     def release(self, sequence: Sequence) -> None:
         # Last block first, so that eviction eats a cached prefix from its end and the rest stays reachable.
-        for block in reversed(sequence.blocks):
+        for block in reversed(sequence.blocks + sequence.forks):
             self._unuse(block)
+        sequence.forks = []
         sequence.blocks, sequence.names, sequence.guesses, sequence.computed = [], [], [], 0
 
     def audit(self, sequences: Iterable[Sequence]) -> None:
         """Asserts that blocks are conserved, and that only named blocks are shared."""
-        users = Counter(block for sequence in sequences for block in sequence.blocks)
+        users = Counter(block for sequence in sequences for block in sequence.blocks + sequence.forks)
         assert users + self._pins == self._users
         assert sorted([*self._free, *self._cached, *self._users]) == list(range(self.count))
         assert all(block in self._name_of for block, count in users.items() if count > 1)
         assert {name: block for block, name in self._name_of.items()} == self._block_named
+
+    def _allocate(self) -> int:
+        block = self._free.pop() if self._free else self._evict()
+        self._use(block)
+        return block
 
     def _use(self, block: int) -> None:
         self._cached.pop(block, None)

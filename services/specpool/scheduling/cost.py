@@ -4,9 +4,9 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# A timing moves the whole model a little, so that a device that slows is seen at every size, and moves the terms
-# that it exercised further.
-_SHARED_RATE, _OWN_RATE = 0.05, 0.2
+# A timing mostly moves the whole model: a device that drifts must not make the sizes in use look better or worse than
+# the others. It moves the terms that it exercised a little further.
+_SHARED_RATE, _OWN_RATE = 0.15, 0.08
 _MOST_SURPRISE = 2.0  # one stall must not rewrite the model
 _LINK_MEMORY = 0.8
 _LINK_HOPE = 0.98

@@ -35,6 +35,7 @@ class Load:
     prefill_tokens: int  # still to compute
     k: int  # in its last batch
     context: int  # the mean, in its last batch
+    score: tuple[float, float] = (0.0, 0.0)  # a draft's recent hits and trials
 
     def lap_s(self, requests: int, like: "Load") -> float:
         """How long this worker would take to give one round each to so many requests, shaped like `like`'s."""

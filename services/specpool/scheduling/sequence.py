@@ -13,11 +13,18 @@ class Sequence:
     computed: int = 0  # how many of `tokens` have KV
     guesses: list[int] = field(default_factory=list)  # uncommitted tokens with KV, which follow `tokens`
     blocks: list[int] = field(default_factory=list)
+    forks: list[int] = field(default_factory=list)  # for one pass: a block for each leaf of its token tree
     names: list[bytes] = field(default_factory=list)  # of the leading blocks that will never be written again
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    def graft(self, fork: int, depth: int, token: int, block_tokens: int) -> None:
+        """Replaces the guesses from `depth` on with a leaf, whose block has the KV of all before it too."""
+        index = (len(self.tokens) + depth) // block_tokens
+        self.blocks[index], self.forks[fork] = self.forks[fork], self.blocks[index]
+        self.guesses[depth:] = [token]
 
     def commit(self, tokens: Iterable[int]) -> None:
         """Appends tokens, keeping the KV of the guesses that turned out right.

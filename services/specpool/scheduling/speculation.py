@@ -1,13 +1,18 @@
-"""How far to speculate, and how much of a draft is still of use."""
+"""What an operator can set about speculation, and how much of a draft is still of use."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-DEFAULT_K = 4
 
-
-def choose_k(requested: int | None, pool_k: int, tokens_left: int) -> int:
-    """A round adds one token of the target's own, so drafting the last one would be wasted."""
-    return max(min(pool_k if requested is None else requested, tokens_left - 1), 0)
+@dataclass(frozen=True)
+class Speculation:
+    k: int | None = None  # None leaves it to the controller, and only then does the rest apply
+    draft_wait_s: float = 0.5
+    confidence: bool = True
+    lookup: bool = True
+    lookup_history_tokens: int = 1 << 16
+    trees: bool = True
+    draft_ahead: bool = True
 
 
 def usable_draft(tokens: Sequence[int], start: int, draft: Sequence[int], vocab_size: int) -> list[int]:
@@ -16,7 +21,7 @@ def usable_draft(tokens: Sequence[int], start: int, draft: Sequence[int], vocab_
     A late draft starts before their end, and is of use only if it agrees with them so far.
     """
     overlap = len(tokens) - start
-    if start < 0 or overlap < 0 or list(draft[:overlap]) != list(tokens[start:]):
+    if start < 0 or overlap < 0 or overlap >= len(draft) or list(draft[:overlap]) != list(tokens[start:]):
         return []
     rest = list(draft[overlap:])
     return rest[: next((i for i, token in enumerate(rest) if not 0 <= token < vocab_size), len(rest))]

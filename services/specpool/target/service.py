@@ -5,7 +5,8 @@ from functools import partial
 from specpool.errors import InvalidRequestError, SpecpoolError
 from specpool.limits import MAX_SPECULATION
 from specpool.rpc import Context, errors_as_status
-from specpool.scheduling.speculation import usable_draft
+from specpool.scheduling.speculation import Speculation, usable_draft
+from specpool.target.speculator import Speculator
 from specpool.target.verifier import Verifier
 from specpool.v1.pool_pb2 import Commit
 from specpool.v1.worker_pb2 import VerifyRequest, VerifyResponse
@@ -37,7 +38,7 @@ class TargetService(TargetServicer):
         )
 
 
-async def serve_target(engine: Engine, site: Site, pool_k: int, draft_wait_s: float) -> None:
-    verifier = Verifier(engine.model, engine.status.max_model_len, pool_k, draft_wait_s)
-    worker = WorkerServer(engine, verifier, site, pool_k, patience_s=draft_wait_s)
+async def serve_target(engine: Engine, site: Site, speculation: Speculation) -> None:
+    speculator = Speculator(speculation, engine.model, engine.status, engine.scheduler.limits.batch_size)
+    worker = WorkerServer(engine, Verifier(engine.model, speculator), site)
     await worker.serve(partial(add_TargetServicer_to_server, TargetService(worker, engine.model.vocab_size)))

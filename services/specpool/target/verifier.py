@@ -1,6 +1,6 @@
 """One target pass: prefill chunks, plain steps and draft checks together."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from specpool.engine.model import Logits, Segment
 from specpool.engine.sampling import BadLogitsError, Sampler, token_logprobs
@@ -9,42 +9,50 @@ from specpool.pool import updates
 from specpool.pool.prefix import Progress
 from specpool.pool.replies import Claim
 from specpool.scheduling.batching import Slot
-from specpool.scheduling.speculation import choose_k, usable_draft
+from specpool.scheduling.blocks import BLOCK_TOKENS
+from specpool.scheduling.budget import Cut
+from specpool.scheduling.cost import Work
+from specpool.scheduling.placement import Offer
+from specpool.target.speculator import Speculator
 from specpool.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, WorkerStatus
 from specpool.v1.pool_pb2 import Commit
-from specpool.worker.job import Job, Situation
+from specpool.worker.job import Job, Situation, Stage
 
 
-class Verifier:
-    def __init__(self, model: TimedModel, max_length: int, pool_k: int, draft_wait_s: float) -> None:
+class Verifier(Stage[Commit]):
+    def __init__(self, model: TimedModel, speculator: Speculator) -> None:
         self._model = model
-        self._max_length = max_length
-        self._pool_k = pool_k
-        self._draft_wait_s = draft_wait_s
+        self._speculator = speculator
 
     def prepare(self, job: Job, claim: Claim) -> None:
-        proposal = claim.proposal
-        job.draft = usable_draft(job.sequence.tokens, proposal.start, proposal.token_ids, self._model.vocab_size)
+        self._speculator.take(job, claim.proposal)
 
     def lookahead(self, job: Job) -> int:
-        return min(len(job.draft), self._tokens_left(job) - 1)
+        return min(len(job.draft), self._speculator.tokens_left(job) - 1) if job.draft else 0
+
+    def spend(self, jobs: Collection[Job], base: Work, most: int) -> Mapping[Job, Cut]:
+        return self._speculator.spend(jobs, base, most)
+
+    def review(self, jobs: Collection[Job], situation: Situation) -> None:
+        self._speculator.review(jobs, situation)
+
+    def worth_drafting(self, offers: Collection[Offer], jobs: Collection[Job], situation: Situation) -> set[str]:
+        return self._speculator.worth_drafting(offers, jobs, situation)
 
     def run(self, batch: Sequence[tuple[Job, Slot]], counters: WorkerStatus) -> dict[Job, Commit]:
-        segments = []
-        for job, slot in batch:
-            sequence, start = job.sequence, job.sequence.computed
-            tokens = sequence.tokens[start : start + slot.count] + job.draft[: slot.lookahead]
-            segments.append(Segment(tokens, start, sequence.blocks, 1 + slot.lookahead if slot.catches_up else 0))
+        segments = [segment for job, slot in batch for segment in _segments(job, slot)]
         logits = self._model.forward(segments)
 
         commits, row = {}, 0
-        for (job, slot), segment in zip(batch, segments, strict=True):
+        for job, slot in batch:
+            rows = 1 + slot.lookahead + len(slot.leaves) if slot.catches_up else 0
             job.sequence.computed += slot.count
-            if segment.logit_rows:
-                job.sequence.guesses = job.draft[: slot.lookahead]
-                commit = commits[job] = self._verify(job, logits[row : row + segment.logit_rows])
-                job.sequence.commit(commit.token_ids)
-                row += segment.logit_rows
+            if rows:
+                commit = commits[job] = self._verify(job, slot, logits[row : row + rows], counters)
+                tokens, finished = list(commit.token_ids), bool(commit.finish_reason)
+                job.sequence.commit(tokens)
+                self._speculator.learn(job, tokens, slot.lookahead, slot.leaves, finished=finished)
+                row += rows
                 counters.rounds += 1
                 counters.drafted_tokens += commit.drafted_tokens
                 counters.accepted_tokens += commit.accepted_tokens
@@ -58,43 +66,59 @@ class Verifier:
     ) -> updates.Update:
         before = progress.prefix
         progress.extend(outcome.token_ids)
-        params = job.spec.sampling
-        requested = params.speculation if params.HasField("speculation") else None
-        k = choose_k(requested, self._pool_k, self._tokens_left(job))
+        ended = bool(outcome.finish_reason or outcome.error)
+        ask = updates.Ask() if ended else self._speculator.next_round(job, situation)
         # With no draft to wait for, the next pass need not wait for the pool either. If this commit is refused, the
         # worker hears of it during that pass, and discards the result.
-        ended = bool(outcome.finish_reason or outcome.error)
-        job.draft, goes_on = [], situation.keeps and not ended and not (k and situation.drafts_live)
-        return updates.commit(
-            request_id, before, progress.prefix, outcome, k=k, draft_wait_s=self._draft_wait_s, goes_on=goes_on
-        )
+        job.draft, goes_on = [], situation.keeps and not ended and not (ask.k and situation.drafts_live)
+        return updates.commit(request_id, before, progress.prefix, outcome, ask, goes_on=goes_on)
 
-    def _verify(self, job: Job, logits: Logits) -> Commit:
-        """Row i of `logits` follows the sequence and its first i guesses."""
-        params, guesses, left = job.spec.sampling, job.sequence.guesses, self._tokens_left(job)
-        commit, tokens = Commit(drafted_tokens=len(guesses)), job.sequence.tokens.copy()
-        for row, guess in zip(logits, [*guesses, None], strict=True):
+    def _verify(self, job: Job, slot: Slot, logits: Logits, counters: WorkerStatus) -> Commit:
+        """Row i of `logits` follows the sequence and its first i guesses. The leaves' rows come after those."""
+        sequence, params, left = job.sequence, job.spec.sampling, self._speculator.tokens_left(job)
+        sequence.guesses = job.draft[: slot.lookahead]
+        commit, tokens = Commit(drafted_tokens=len(logits) - 1), sequence.tokens.copy()
+        counters.leaf_tokens += len(slot.leaves)
+        row: int | None = 0
+        while row is not None and not commit.finish_reason:
+            depth = len(commit.token_ids)
+            guess = sequence.guesses[depth] if depth < len(sequence.guesses) else None
             try:
-                token = next_token(job.sampler, row, tokens, guess)
+                token = next_token(job.sampler, logits[row], tokens, guess)
             except BadLogitsError as error:
                 return self.failure(str(error))
             tokens.append(token)
             commit.token_ids.append(token)
-            commit.accepted_tokens += token == guess
             if params.HasField("logprobs"):
-                commit.logprobs.append(token_logprobs(row, token, params.logprobs))
+                commit.logprobs.append(token_logprobs(logits[row], token, params.logprobs))
             if token in params.stop_token_ids:
                 commit.finish_reason = FINISH_REASON_STOP
-            elif len(commit.token_ids) == left:
+            elif depth + 1 == left:
                 commit.finish_reason = FINISH_REASON_LENGTH
-            if commit.finish_reason or token != guess:
-                break
-        return commit
 
-    def _tokens_left(self, job: Job) -> int:
-        return min(job.tokens_left, self._max_length - len(job.sequence.tokens))
+            if token == guess:
+                row = depth + 1
+            elif guess is not None and depth in slot.leaves and token == job.leaves[depth]:
+                row = 1 + slot.lookahead + slot.leaves.index(depth)
+                sequence.graft(slot.leaves.index(depth), depth, token, BLOCK_TOKENS)
+                counters.accepted_leaf_tokens += 1
+            else:
+                row = None
+            commit.accepted_tokens += row is not None
+        return commit
 
 
 def next_token(sampler: Sampler, logits: Logits, tokens: list[int], guess: int | None) -> int:
     """The acceptance rule: the guess has no say, and stands only if the target's own sample equals it."""
     return sampler.sample(logits, tokens)
+
+
+def _segments(job: Job, slot: Slot) -> list[Segment]:
+    sequence, start = job.sequence, job.sequence.computed
+    tokens = sequence.tokens[start : start + slot.count] + job.draft[: slot.lookahead]
+    segments = [Segment(tokens, start, sequence.blocks, 1 + slot.lookahead if slot.catches_up else 0)]
+    for depth, block in zip(slot.leaves, sequence.forks, strict=True):
+        position = len(sequence.tokens) + depth
+        *shared, forked = sequence.blocks[: position // BLOCK_TOKENS + 1]
+        segments.append(Segment([job.leaves[depth]], position, [*shared, block], 1, forked))
+    return segments

@@ -267,23 +267,50 @@ class Proposal(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CONFIDENCES_FIELD_NUMBER: _builtins.int
+    CHANCES_FIELD_NUMBER: _builtins.int
+    RUNNER_UP_IDS_FIELD_NUMBER: _builtins.int
+    RUNNER_UP_SHARES_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
+    TRIALS_FIELD_NUMBER: _builtins.int
+    PASSES_S_FIELD_NUMBER: _builtins.int
     start: _builtins.int
+    hits: _builtins.float
+    """How the draft's recent guesses for this request have fared. Older ones count for less."""
+    trials: _builtins.float
+    passes_s: _builtins.float
+    """The time that the batch spent in forward passes."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """The draft model's own probability for each token."""
+        """The draft model's own probability for each token, given the noise that it shares with the target."""
 
+    @_builtins.property
+    def chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The chance that each token is accepted if those before it are: its confidence, calibrated on live text."""
+
+    @_builtins.property
+    def runner_up_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The second choice at each position, or -1, and its share of the probability that the first leaves."""
+
+    @_builtins.property
+    def runner_up_shares(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
         start: _builtins.int = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         confidences: _abc.Iterable[_builtins.float] | None = ...,
+        chances: _abc.Iterable[_builtins.float] | None = ...,
+        runner_up_ids: _abc.Iterable[_builtins.int] | None = ...,
+        runner_up_shares: _abc.Iterable[_builtins.float] | None = ...,
+        hits: _builtins.float = ...,
+        trials: _builtins.float = ...,
+        passes_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "start", b"start", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chances", b"chances", "confidences", b"confidences", "hits", b"hits", "passes_s", b"passes_s", "runner_up_ids", b"runner_up_ids", "runner_up_shares", b"runner_up_shares", "start", b"start", "token_ids", b"token_ids", "trials", b"trials"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -313,9 +340,19 @@ class WorkerStatus(_message.Message):
     KV_BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     HOST_BLOCKS_FIELD_NUMBER: _builtins.int
     HOST_BLOCKS_IN_USE_FIELD_NUMBER: _builtins.int
+    SPECULATION_K_FIELD_NUMBER: _builtins.int
+    SPECULATION_REASON_FIELD_NUMBER: _builtins.int
+    PREDICTED_SPEEDUP_FIELD_NUMBER: _builtins.int
+    ACCEPTANCE_FIELD_NUMBER: _builtins.int
     ROUNDS_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    LOOKUP_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_LOOKUP_TOKENS_FIELD_NUMBER: _builtins.int
+    LEAF_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_LEAF_TOKENS_FIELD_NUMBER: _builtins.int
+    PROBES_FIELD_NUMBER: _builtins.int
+    REUSED_GUESSES_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_RECEIVED_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_SENT_FIELD_NUMBER: _builtins.int
     FAILED_PULLS_FIELD_NUMBER: _builtins.int
@@ -355,11 +392,27 @@ class WorkerStatus(_message.Message):
     host_blocks: _builtins.int
     """The tier in host memory."""
     host_blocks_in_use: _builtins.int
+    speculation_k: _builtins.int
+    """A target's latest choice of draft length, and why. Confidence makes single drafts shorter or longer."""
+    speculation_reason: _builtins.str
+    predicted_speedup: _builtins.float
+    """Of the best k above 0 over plain decoding, whether or not it was chosen."""
+    acceptance: _builtins.float
+    """The draft model's recent share of right guesses, among tested positions."""
     rounds: _builtins.int
     """The rest are counters since the worker started. A round is one request's draft, or its verification."""
     drafted_tokens: _builtins.int
     accepted_tokens: _builtins.int
     """Always 0 on a draft worker."""
+    lookup_tokens: _builtins.int
+    """Those among a target's drafted and accepted tokens that came from a lookup, and that were a tree's leaves."""
+    accepted_lookup_tokens: _builtins.int
+    leaf_tokens: _builtins.int
+    accepted_leaf_tokens: _builtins.int
+    probes: _builtins.int
+    """Times that a target had a draft tested on known text, while it was not drafting."""
+    reused_guesses: _builtins.int
+    """Those among a draft's tokens that it had guessed before it was asked."""
     kv_blocks_received: _builtins.int
     """KV blocks that came from another worker."""
     kv_blocks_sent: _builtins.int
@@ -399,9 +452,19 @@ class WorkerStatus(_message.Message):
         kv_block_bytes: _builtins.int = ...,
         host_blocks: _builtins.int = ...,
         host_blocks_in_use: _builtins.int = ...,
+        speculation_k: _builtins.int = ...,
+        speculation_reason: _builtins.str = ...,
+        predicted_speedup: _builtins.float = ...,
+        acceptance: _builtins.float = ...,
         rounds: _builtins.int = ...,
         drafted_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
+        lookup_tokens: _builtins.int = ...,
+        accepted_lookup_tokens: _builtins.int = ...,
+        leaf_tokens: _builtins.int = ...,
+        accepted_leaf_tokens: _builtins.int = ...,
+        probes: _builtins.int = ...,
+        reused_guesses: _builtins.int = ...,
         kv_blocks_received: _builtins.int = ...,
         kv_blocks_sent: _builtins.int = ...,
         failed_pulls: _builtins.int = ...,
@@ -415,7 +478,7 @@ class WorkerStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "active_requests", b"active_requests", "address", b"address", "batches", b"batches", "busy_s", b"busy_s", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "emulated_slowdown", b"emulated_slowdown", "failed_pulls", b"failed_pulls", "host_blocks", b"host_blocks", "host_blocks_in_use", b"host_blocks_in_use", "host_blocks_restored", b"host_blocks_restored", "id", b"id", "kernels", b"kernels", "kv_block_bytes", b"kv_block_bytes", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_received", b"kv_blocks_received", "kv_blocks_sent", b"kv_blocks_sent", "kv_id", b"kv_id", "max_model_len", b"max_model_len", "model", b"model", "model_id", b"model_id", "pid", b"pid", "planning_s", b"planning_s", "preemptions", b"preemptions", "quantization", b"quantization", "requests_moved_in", b"requests_moved_in", "role", b"role", "rounds", b"rounds", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "accepted_leaf_tokens", b"accepted_leaf_tokens", "accepted_lookup_tokens", b"accepted_lookup_tokens", "accepted_tokens", b"accepted_tokens", "active_requests", b"active_requests", "address", b"address", "batches", b"batches", "busy_s", b"busy_s", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "emulated_slowdown", b"emulated_slowdown", "failed_pulls", b"failed_pulls", "host_blocks", b"host_blocks", "host_blocks_in_use", b"host_blocks_in_use", "host_blocks_restored", b"host_blocks_restored", "id", b"id", "kernels", b"kernels", "kv_block_bytes", b"kv_block_bytes", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_received", b"kv_blocks_received", "kv_blocks_sent", b"kv_blocks_sent", "kv_id", b"kv_id", "leaf_tokens", b"leaf_tokens", "lookup_tokens", b"lookup_tokens", "max_model_len", b"max_model_len", "model", b"model", "model_id", b"model_id", "pid", b"pid", "planning_s", b"planning_s", "predicted_speedup", b"predicted_speedup", "preemptions", b"preemptions", "probes", b"probes", "quantization", b"quantization", "requests_moved_in", b"requests_moved_in", "reused_guesses", b"reused_guesses", "role", b"role", "rounds", b"rounds", "speculation_k", b"speculation_k", "speculation_reason", b"speculation_reason", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,10 @@ class RequestSpec(_message.Message):
 
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
+    tenant: _builtins.str
+    """Lookup drafts come only from answers to the same tenant."""
     @_builtins.property
     def sampling(self) -> _common_pb2.SamplingParams:
         """Resolved: seed and max_tokens are set, stop_token_ids includes the model's end-of-sequence ids unless they
@@ -39,14 +42,47 @@ class RequestSpec(_message.Message):
         *,
         prompt_length: _builtins.int = ...,
         sampling: _common_pb2.SamplingParams | None = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "sampling", b"sampling", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RequestSpec: _TypeAlias = RequestSpec  # noqa: Y015
+
+@_typing.final
+class DraftOrder(_message.Message):
+    """How a target wants a request's next draft. Without prices, it wants exactly k tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_PRICES_FIELD_NUMBER: _builtins.int
+    PASS_PRICES_FIELD_NUMBER: _builtins.int
+    AHEAD_FIELD_NUMBER: _builtins.int
+    ahead: _builtins.bool
+    """Whether an idle draft worker should carry on while the target verifies."""
+    @_builtins.property
+    def token_prices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """By depth, in tokens: what one more guess costs, and the request's share of what one more pass costs."""
+
+    @_builtins.property
+    def pass_prices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        token_prices: _abc.Iterable[_builtins.float] | None = ...,
+        pass_prices: _abc.Iterable[_builtins.float] | None = ...,
+        ahead: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "pass_prices", b"pass_prices", "token_prices", b"token_prices"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DraftOrder: _TypeAlias = DraftOrder  # noqa: Y015
 
 @_typing.final
 class Commit(_message.Message):

@@ -1,14 +1,20 @@
 """A request as a worker knows it, and what each role does with one."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
 from collections.abc import Sequence as Series
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from specpool.engine.sampling import Sampler
 from specpool.pool.prefix import Progress
 from specpool.pool.replies import Claim
 from specpool.pool.updates import Update
 from specpool.scheduling.batching import Slot
+from specpool.scheduling.budget import Cut
+from specpool.scheduling.cost import Work
+from specpool.scheduling.goodput import Drafts
+from specpool.scheduling.placement import Offer
 from specpool.scheduling.sequence import Sequence
 from specpool.v1.common_pb2 import WorkerStatus
 from specpool.v1.pool_pb2 import RequestSpec
@@ -21,8 +27,11 @@ class Job:
     spec: RequestSpec
     sequence: Sequence
     sampler: Sampler
-    k: int = 0  # for drafts: how many tokens to propose
+    k: int = 0  # for drafts: the most tokens to propose
     draft: list[int] = field(default_factory=list)  # for targets: the tokens to check
+    leaves: dict[int, int] = field(default_factory=dict)  # and second guesses for some of them, by index
+    left_s: float | None = None  # when it last went to the other stage, if it is there now
+    absence_s: float | None = None  # how long it stayed there the time before
 
     @classmethod
     def of(cls, spec: RequestSpec, tokens: list[int], arrived_ms: int, vocab_size: int) -> "Job":
@@ -40,22 +49,52 @@ class Situation:
     now_ms: int = 0
     drafts_live: bool = False
     keeps: bool = True  # whether this worker goes on holding a request after its round
+    drafts: Drafts | None = None  # for targets, once a live draft has published its load
+    others: int = 0  # the requests that this worker's peers hold
 
 
-class Stage(Protocol[Outcome]):
+class Stage(ABC, Generic[Outcome]):
     """The half of a worker that differs between drafts and targets."""
 
+    passes = 1  # that its last batch took
+    score = (0.0, 0.0)  # for drafts: recent hits and trials
+
+    @abstractmethod
     def prepare(self, job: Job, claim: Claim) -> None:
-        """Reads this round's instructions from the claim."""
+        """Reads this round's instructions from the claim. May run beside a pass."""
 
+    @abstractmethod
     def lookahead(self, job: Job) -> int:
-        """How many guesses the job would like to put through the model."""
+        """How many guesses the job would like to put through the model, whatever they cost."""
 
+    @abstractmethod
     def run(self, batch: Series[tuple[Job, Slot]], counters: WorkerStatus) -> dict[Job, Outcome]:
         """Advances every job's sequence. A job that is still prefilling has no outcome."""
 
+    @abstractmethod
+    def review(self, jobs: Collection[Job], situation: Situation) -> None:
+        """Comes after each batch and before its updates, with every pooled job that the worker holds."""
+
+    @abstractmethod
     def failure(self, message: str) -> Outcome:
         """The outcome for a job that this worker cannot serve."""
 
+    @abstractmethod
     def update(self, request_id: str, job: Job, progress: Progress, outcome: Outcome, situation: Situation) -> Update:
         """What to tell the pool. Extends `progress` by any tokens that the outcome commits."""
+
+    def spend(self, jobs: Collection[Job], base: Work, most: int) -> Mapping[Job, Cut]:
+        """Up to `most` further guesses that are worth adding to a pass."""
+        return {}
+
+    def worth_drafting(self, offers: Collection[Offer], jobs: Collection[Job], situation: Situation) -> set[str]:
+        """Which of the requests that are about to join `jobs` a draft should prefill meanwhile."""
+        return set()
+
+    def ahead(self, away: Collection[Job]) -> list[Job]:
+        """Which of the jobs that are with the other stage could use a pass that costs nothing."""
+        return []
+
+    def run_ahead(self, jobs: Collection[Job]) -> None:
+        """Runs that pass. Each sequence has room for one more guess."""
+        raise NotImplementedError

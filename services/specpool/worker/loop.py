@@ -12,6 +12,9 @@ from specpool.models.tokenizer import tokenizer_mismatch
 from specpool.pool.scripts import HEARTBEAT_S
 from specpool.pool.worker_side import WorkerPool
 from specpool.scheduling.batching import Scheduler, Slot
+from specpool.scheduling.budget import Cut
+from specpool.scheduling.cost import Work
+from specpool.scheduling.sequence import Sequence
 from specpool.v1.common_pb2 import WorkerStatus
 from specpool.worker.job import Job, Outcome, Stage
 from specpool.worker.mover import Mover
@@ -85,10 +88,20 @@ class WorkerLoop(Generic[Outcome]):
         while not self._stopping.is_set():
             if not planned:
                 self._admit_direct()
-                planner.exchange(may_wait=True)
+                planner.exchange(may_wait=self._shares_device or not planner.ahead())
             jobs = self._ready_jobs()
+            if not (jobs or planned or self._shares_device):
+                self._run_ahead()
             may_run = planner.has_turn if self._shares_device else not planner.lingers(len(jobs))
             planned = bool(jobs) and may_run and self._run_batch(jobs, look_ahead=not self._shares_device)
+
+    def _run_ahead(self) -> None:
+        """Uses a device that would otherwise idle, so it does not count as busy."""
+        try:
+            if jobs := self._planner.ahead():
+                self._stage.run_ahead(jobs)
+        except Exception:
+            logger.exception("a pass ahead of the target failed")
 
     def _serve_without_pool(self) -> None:
         with self._books:
@@ -115,8 +128,14 @@ class WorkerLoop(Generic[Outcome]):
         """Returns whether the next batch has been planned meanwhile."""
         planner, started_s = self._planner, time.perf_counter()
         jobs = {job.sequence: job for job in ready}
+
+        def spend(running: list[Sequence], base: Work, most: int) -> dict[Sequence, Cut]:
+            cuts = self._stage.spend([jobs[sequence] for sequence in running], base, most)
+            return {job.sequence: cut for job, cut in cuts.items()}
+
         with self._books:
-            plan = self._scheduler.plan({sequence: self._stage.lookahead(job) for sequence, job in jobs.items()})
+            wanted = {sequence: self._stage.lookahead(job) for sequence, job in jobs.items()}
+            plan = self._scheduler.plan(wanted, spend)
             batch = [(jobs[slot.sequence], slot) for slot in plan.slots]
             planner.pooled.begin({job for job, _ in batch}, plan.preempted)
         planner.status.preemptions += len(plan.preempted)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Generic
 
@@ -10,6 +10,7 @@ from specpool.pool.replies import Grant
 from specpool.pool.worker_side import WorkerPool
 from specpool.scheduling.batching import NO_ROOM, Slot
 from specpool.scheduling.cost import Work, merge_saving_s, round_s
+from specpool.scheduling.goodput import Drafts
 from specpool.scheduling.placement import Load, Move, Policy
 from specpool.scheduling.sequence import Sequence
 from specpool.v1.common_pb2 import WorkerStatus
@@ -20,28 +21,26 @@ from specpool.worker.pooled import PooledJobs
 from specpool.worker.setup import Engine
 
 _LEAST_LINGER_S = 0.003  # about what another visit to the pool costs
-_LONE_PUBLISH_S = 1.0
+_OUTLOOK_S = 0.15  # how often targets read the drafts' loads, and a worker without peers publishes its own
 
 
 class Planner(Generic[Outcome]):
     """One thread at a time uses it. It leaves the running batch's sequences alone, so it can work beside a pass."""
 
-    def __init__(
-        self, engine: Engine, stage: Stage[Outcome], pool: WorkerPool, mover: Mover, policy: Policy, patience_s: float
-    ) -> None:
-        """`patience_s` is the longest wait that one of this worker's own updates can ask of it."""
+    def __init__(self, engine: Engine, stage: Stage[Outcome], pool: WorkerPool, mover: Mover, policy: Policy) -> None:
         self.pooled = PooledJobs(stage, engine.scheduler, mover, engine.status)
         self.direct: DirectJobs[Outcome] = DirectJobs(engine.scheduler)
         self.status = engine.status  # other threads may copy it, which takes one step under the interpreter's lock
         self.situation = Situation()
         self.has_turn = False
         self._refused_turn = self._has_peers = False
-        self._published_s = -math.inf
+        self._published_s = self._drafts_read_s = -math.inf
+        self._outlook_s = _OUTLOOK_S * max(engine.status.emulated_slowdown, 1)
         self._due_s = 0.0  # until when the next exchange may block
         self._idle_since_s = 0.0
         self._linger_until_s: float | None = None
-        self._patience_s = patience_s
         self._engine = engine
+        self._stage = stage
         self._pool = pool
         self._mover = mover
         self._policy = policy
@@ -66,10 +65,22 @@ class Planner(Generic[Outcome]):
         wait_s = 0.0
         if may_wait and (self._refused_turn or self._linger_until_s or not wants_turn):
             until_s = min(self._due_s, self._linger_until_s or math.inf)
-            wait_s = max(min(until_s - started_s, self._patience_s if sent else math.inf), 0)
-        grant = self._pool.exchange(
-            sent, self.refresh_status(), load, seats=pooled.free_seats(), wait_s=wait_s, wants_turn=wants_turn
+            wait_s = max(min([until_s - started_s, *(update.due_in_s for update in sent)]), 0)
+        drafts = self.situation.drafts
+        wants_drafts = self.status.role == "target" and (
+            not drafts or started_s - self._drafts_read_s > self._outlook_s
         )
+        grant = self._pool.exchange(
+            sent,
+            self.refresh_status(),
+            load,
+            seats=pooled.free_seats(),
+            wait_s=wait_s,
+            wants_turn=wants_turn,
+            wants_drafts=wants_drafts,
+        )
+        if wants_drafts:
+            drafts, self._drafts_read_s = Drafts.of(grant.drafts), started_s
         if wait_s:
             started_s = time.perf_counter()
         with mover.books:
@@ -78,7 +89,10 @@ class Planner(Generic[Outcome]):
         meets_peers, self._has_peers = bool(grant.peers) and not self._has_peers, bool(grant.peers)
         self.has_turn, self._refused_turn = grant.has_turn, wants_turn and not grant.has_turn
         self._due_s = time.perf_counter() + grant.wait_s
-        self.situation = Situation(grant.now_ms, grant.drafts_live, self._policy.keeps or not grant.peers)
+        keeps, others = self._policy.keeps or not grant.peers, sum(peer.requests for peer in grant.peers)
+        self.situation = Situation(
+            grant.now_ms, grant.drafts_live, keeps, drafts if grant.drafts_live else None, others
+        )
         self._place(grant)
         with mover.books:
             mover.spill()
@@ -92,7 +106,7 @@ class Planner(Generic[Outcome]):
 
         Where a pass costs much the same at any size, two groups that take turns are each slower than one would be.
         """
-        now_s, due_s = time.perf_counter(), self.pooled.due_back_s()
+        now_s, due_s = time.perf_counter(), self.pooled.due_back_s().values()
         if ready and 0 < len(due_s) <= self._engine.scheduler.limits.batch_size - ready:
             cost, role = self._engine.model.cost, self.status.role
             saving_s = merge_saving_s(cost, role, ready, len(due_s), self._k, self._context)
@@ -103,6 +117,19 @@ class Planner(Generic[Outcome]):
                 return True
         self._linger_until_s = None
         return False
+
+    def ahead(self) -> list[Job]:
+        """Jobs for a pass that nobody has asked for, if it would end before any request comes back."""
+        due_s = self.pooled.due_back_s() if self.status.role == "draft" else {}
+        if not (jobs := self._stage.ahead(due_s)):
+            return []
+        now_s, pass_s = time.perf_counter(), round_s(self._engine.model.cost, "draft", len(jobs), 1, self._context)
+        if any(abs(when_s - now_s) < pass_s for when_s in due_s.values()):  # those long overdue are not coming
+            return []
+        jobs = [job for job in jobs if due_s[job] > now_s][: self._engine.scheduler.limits.batch_size]
+        with self._mover.books:
+            grow = self._engine.scheduler.blocks.grow
+            return [job for job in jobs if grow(job.sequence, len(job.sequence.tokens) + len(job.sequence.guesses) + 1)]
 
     def settle(self, outcomes: Mapping[Job, Outcome], preempted: list[Sequence]) -> None:
         self._idle_since_s, resident = time.perf_counter(), len(self._engine.scheduler.resident)
@@ -115,13 +142,13 @@ class Planner(Generic[Outcome]):
         """Notes the shape of a batch that is about to run, and returns how long it should take."""
         role, cost = self.status.role, self._engine.model.cost
         context = sum(slot.sequence.computed for slot in slots)
-        lookahead = sum(slot.lookahead for slot in slots)
+        lookahead = sum(slot.lookahead + len(slot.leaves) for slot in slots)
         self._context = context // len(slots)
         if role == "target":
             self._k = round(lookahead / len(slots))
             tokens = sum(slot.count for slot in slots) + lookahead
             return cost.pass_s(Work(tokens, len(slots) + lookahead, context, tokens * self._context))
-        self._k = 1 + max(slot.lookahead for slot in slots)
+        self._k = min(1 + max(slot.lookahead for slot in slots), max(self._stage.passes, self._k // 2) + 1)
         tokens = sum(slot.count for slot in slots)
         first_s = cost.pass_s(Work(tokens, len(slots), context, tokens * self._context))
         return first_s + (self._k - 1) * round_s(cost, role, len(slots), 1, self._context)
@@ -140,24 +167,27 @@ class Planner(Generic[Outcome]):
         me, policy = replace(self._load(), requests=grant.requests), self._policy
         if grant.oldest_open_length:
             if me.room.fits(grant.oldest_open_length) or grant.oldest_open_length >= me.max_length:
-                choice = policy.admit(me, grant.peers, self._pool.offers(policy.reach))
-                self._adopt(choice.moves)
+                offers = self._pool.offers(policy.reach)
+                choice = policy.admit(me, grant.peers, offers)
+                taken = {move.request_id for move in choice.moves}
+                offers = [offer for offer in offers if offer.id in taken]
+                self._adopt(choice.moves, self._stage.worth_drafting(offers, self.pooled.jobs(), self.situation))
                 if choice.reconsider_s is not None:
                     self._due_s = min(self._due_s, time.perf_counter() + choice.reconsider_s)
         elif me.room.fits(1) and (peer := policy.busiest(me, grant.peers)):
             self._adopt(policy.relieve(me, peer, self._pool.offers(policy.reach, peer.id)))
 
-    def _adopt(self, moves: list[Move]) -> None:
+    def _adopt(self, moves: list[Move], drafted: Collection[str] = ()) -> None:
         if moves:
-            claims = self._pool.adopt(moves)
+            claims = self._pool.adopt(moves, drafted)
             with self._mover.books:
                 self.pooled.adopt(moves, claims)
                 self.pooled.collect()
             self._due_s = 0
 
     def _load_is_wanted(self) -> bool:
-        """Without peers, it serves only to tell the other role whether this one has room, and a newcomer."""
-        wanted = self._has_peers or not self._due_s or time.perf_counter() - self._published_s > _LONE_PUBLISH_S
+        """Without peers, it serves only the other role and a newcomer, which can do with an older one."""
+        wanted = self._has_peers or not self._due_s or time.perf_counter() - self._published_s > self._outlook_s
         if wanted:
             self._published_s = time.perf_counter()
         return wanted
@@ -179,4 +209,5 @@ class Planner(Generic[Outcome]):
             prefill_tokens=scheduler.limits.max_tokens - room.prefill_tokens,
             k=self._k,
             context=self._context,
+            score=self._stage.score,
         )

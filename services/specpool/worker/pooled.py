@@ -26,8 +26,6 @@ class _Held:
     progress: Progress
     last_holder: Load | None = None  # has the blocks that fill up while the others are being pulled
     claimed: bool = False  # its round came from the ready queue, rather than following on from its last
-    left_s: float | None = None  # when it last went to the other stage, if it is there now
-    absence_s: float | None = None  # how long it stayed there the time before
 
 
 class PooledJobs(Generic[Outcome]):
@@ -54,19 +52,21 @@ class PooledJobs(Generic[Outcome]):
         seated = sum(not (job.sequence.awaited or is_prefilling(job.sequence)) for job in waiting)
         return self._scheduler.limits.batch_size - seated
 
-    def due_back_s(self) -> list[float]:
+    def jobs(self) -> list[Job]:
+        return [held.job for held in self._held.values()]
+
+    def due_back_s(self) -> dict[Job, float]:
         """When each request that is with the other stage should be ready again, where that can be told."""
-        return [held.left_s + held.absence_s for held in self._held.values() if held.left_s and held.absence_s]
+        return {job: job.left_s + job.absence_s for job in self.jobs() if job.left_s and job.absence_s}
 
     def accept(self, grant: Grant) -> None:
         for request_id in grant.dropped:
             self._forget(request_id)
         for claim in grant.claims:
-            held = self._take(claim)
-            if held and held.left_s and claim.due_ms:
+            if (held := self._held.get(claim.request_id)) and held.job.left_s and claim.due_ms:
                 back_s = time.perf_counter() - (grant.now_ms - claim.due_ms) / 1000
-                held.absence_s = max(back_s - held.left_s, 0.001)
-                held.left_s = None
+                held.job.absence_s, held.job.left_s = max(back_s - held.job.left_s, 0.001), None
+            held = self._take(claim)
             if held and held.last_holder and not held.job.sequence.awaited:
                 self._mover.fetch(held.job.sequence, held.last_holder)
                 held.last_holder = None
@@ -100,6 +100,7 @@ class PooledJobs(Generic[Outcome]):
         self._running = ()
         while self._orphans:
             self._scheduler.remove(self._orphans.pop().sequence)
+        self._stage.review(self.jobs(), situation)
         for request_id, held in list(self._ready.items()):
             if held.job in outcomes:
                 del self._ready[request_id]
@@ -110,7 +111,7 @@ class PooledJobs(Generic[Outcome]):
                 elif not situation.keeps and not update.ends_hold:
                     self._release(request_id, held)
                 else:
-                    held.left_s = time.perf_counter()
+                    held.job.left_s = time.perf_counter()
 
     def forget_all(self) -> None:
         """Their full blocks stay in the prefix cache, so taking them up again is cheap."""

@@ -12,7 +12,7 @@ import grpc
 from specpool.errors import InvalidRequestError, UnavailableError
 from specpool.host.ports import join_address
 from specpool.params import check_token_ids, resolve
-from specpool.pool.scripts import BLOCK_S, PoolAddress
+from specpool.pool.scripts import PoolAddress
 from specpool.pool.worker_side import Membership, WorkerPool
 from specpool.rpc import Context, RpcServer
 from specpool.scheduling.placement import Policy
@@ -41,17 +41,15 @@ class Site:
 
 
 class WorkerServer(worker_pb2_grpc.WorkerServicer, Generic[Outcome]):
-    def __init__(
-        self, engine: Engine, stage: Stage[Outcome], site: Site, pool_k: int = 0, patience_s: float = BLOCK_S
-    ) -> None:
+    def __init__(self, engine: Engine, stage: Stage[Outcome], site: Site) -> None:
         status = engine.status
         self._eos_ids = engine.checkpoint.eos_ids
         self._rpc = RpcServer(site.host, site.port, ["Worker", "KvTransfer", status.role.title()])
         status.address = join_address(site.advertised_host, self._rpc.port)
-        pool = self._pool = WorkerPool(site.pool, Membership(status.id, status.role, site.device or status.id, pool_k))
+        pool = self._pool = WorkerPool(site.pool, Membership(status.id, status.role, site.device or status.id))
         mover = Mover(engine, site.advertised_host, site.transfer_timeout_s, self._wake)
         add_KvTransferServicer_to_server(mover.lender, self._rpc.server)
-        self._planner = Planner(engine, stage, pool, mover, site.policy, patience_s)
+        self._planner = Planner(engine, stage, pool, mover, site.policy)
         self._loop = WorkerLoop(stage, engine.scheduler, self._planner, mover, pool, shares_device=bool(site.device))
 
     async def GetWorkerStatus(self, request: worker_pb2.GetWorkerStatusRequest, context: Context) -> WorkerStatus:

@@ -1,5 +1,6 @@
 """From a worker's settings to a loaded model with its KV and its cost model."""
 
+import contextlib
 import logging
 import os
 import secrets
@@ -13,6 +14,7 @@ from specpool.engine.loading import choose_kernels, load_model
 from specpool.engine.model import Model
 from specpool.engine.timing import TimedModel, measure
 from specpool.errors import StartupError
+from specpool.host.quiet import using_the_cores
 from specpool.host.resources import free_memory_bytes, usable_cores
 from specpool.models import identity
 from specpool.models.checkpoint import Checkpoint, fetch_weights, open_checkpoint
@@ -60,14 +62,21 @@ class _Loaded:
     slowdown: float = 0
 
 
-def start_engine(role: str, settings: EngineSettings, *, measure_thoroughly: bool = False) -> Engine:
+def start_engine(
+    role: str, settings: EngineSettings, *, shares_device: bool = False, measure_thoroughly: bool = False
+) -> Engine:
+    def cores(*, alone: bool) -> contextlib.AbstractContextManager[None]:
+        real = shares_device and not is_emulated(settings.source)
+        return using_the_cores(alone=alone) if real else contextlib.nullcontext()
+
     started = time.monotonic()
     checkpoint = open_checkpoint(settings.source, settings.name)
     # A draft may have a shorter context than the pool: requests that outgrow it go on without drafts.
     required_length = settings.max_model_len if role == "target" else None
     checkpoint.check_length(required_length)
-    tokenizer_id = Tokenizer(checkpoint).id
-    loaded = _emulate(role, settings) if is_emulated(settings.source) else _load(checkpoint, settings)
+    with cores(alone=False):
+        tokenizer_id = Tokenizer(checkpoint).id
+        loaded = _emulate(role, settings) if is_emulated(settings.source) else _load(checkpoint, settings)
     model = loaded.model
 
     length = min(settings.max_model_len or checkpoint.max_length, checkpoint.max_length)
@@ -84,7 +93,8 @@ def start_engine(role: str, settings: EngineSettings, *, measure_thoroughly: boo
         logger.warning("the context is cut to %d tokens to fit the KV cache; --kv-cache-size raises it", length)
     host_tier = HostTier(loaded.host_bytes // model.block_bytes)
     store = model.allocate_kv(blocks, host_tier.count)
-    cost = measure(model, settings.limits.max_tokens, length, thorough=measure_thoroughly)
+    with cores(alone=True):
+        cost = measure(model, settings.limits.max_tokens, length, thorough=measure_thoroughly)
     logger.info(
         "loaded in %.1f s: %s kernels, %s weights, KV for %d tokens (%s), %.1f ms a pass",
         time.monotonic() - started,

@@ -22,7 +22,7 @@ local function take(request, move)
   withdraw(request, role)
   lane.holder, lane.sent, lane.opened = me.id, 0, nil
   -- The draft prefills while the target does.
-  if role == 'target' and not lane.last and (request.speculation or args.pool_k) > 0 then ask_for_draft(request) end
+  if role == 'target' and not lane.last and (request.speculation or move.drafted) > 0 then ask_for_draft(request) end
   if due <= now then return hand_out(request, role, due) end
   lane.sent = request.length
   offer(request, role, due)

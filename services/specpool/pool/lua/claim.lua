@@ -39,7 +39,13 @@ for _, id in ipairs(redis.call('SMEMBERS', key('role', role))) do
   local published = id ~= me.id and redis.call('HGET', key('member', id), 'load')
   if published then table.insert(peers, {published, staying(id)}) end
 end
+
+local drafts = {}
+for _, id in ipairs(args.wants_drafts and redis.call('SMEMBERS', key('role', 'draft')) or {}) do
+  local fields = redis.call('HMGET', key('member', id), 'load', 'device')
+  if fields[1] then table.insert(drafts, {fields[1], staying(id), fields[2] == me.device}) end
+end
 return cmsgpack.pack({
   dropped, claims, has_turn, wait_ms, now, oldest and oldest.length or 0, staying(me.id), peers,
-  redis.call('EXISTS', key('role', 'draft')) == 1,
+  redis.call('EXISTS', key('role', 'draft')) == 1, drafts,
 })

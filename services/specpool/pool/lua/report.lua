@@ -20,7 +20,8 @@ function as_holder.commit(request, update)
   redis.call('APPEND', key('tokens', request.id), update.tokens)
   redis.call('RPUSH', key('inbox', request.gateway), update.event)
   request.length, request.hash, request.k = request.length + #update.tokens / 4, update.new_hash, update.k
-  request.target.sent = request.length
+  request.target.sent, request.order = request.length, update.order
+  if update.probe then ask_for_draft(request) end
 
   if update.finished then
     retire(request, 'target', me.id)

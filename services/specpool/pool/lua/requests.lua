@@ -113,7 +113,7 @@ local function describe(request, role, sent, due)
   return {
     request.id, request.incarnation, request.length, request.hash, request.arrived, due or false,
     sent == 0 and redis.call('HGET', key('spec', request.id), 'spec') or '',
-    fresh, request.k, role == 'target' and request.proposal or '',
+    fresh, request.k, request[role == 'target' and 'proposal' or 'order'] or '',
   }
 end
 

@@ -1,0 +1,84 @@
+"""What a draft worker has guessed for one request, and how its guesses have fared."""
+
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+from specpool.engine.sampling import Choice
+from specpool.scheduling.acceptance import Calibration, Record, pool_acceptance, remembered, request_acceptance
+from specpool.scheduling.budget import Prices
+from specpool.v1.common_pb2 import Proposal
+
+
+class Link(NamedTuple):
+    choice: Choice
+    calibrated: float  # by all requests' record
+    chance: float  # and then by this one's
+
+
+@dataclass
+class Chain:
+    """Guesses that follow the first `start` tokens. All but the last have KV."""
+
+    start: int = 0
+    links: list[Link] = field(default_factory=list)
+    record: Record = field(default_factory=Record)
+    prices: Prices | None = None  # None asks for exactly k tokens
+    ahead: bool = False  # whether to carry on while the target verifies
+
+    @property
+    def tokens(self) -> list[int]:
+        return [link.choice.token for link in self.links]
+
+    def proposal(self, k: int, passes_s: float) -> Proposal:
+        links = self.links[:k]
+        return Proposal(
+            start=self.start,
+            token_ids=self.tokens[:k],
+            confidences=[link.choice.confidence for link in links],
+            chances=[link.chance for link in links],
+            runner_up_ids=[link.choice.runner_up for link in links],
+            runner_up_shares=[link.choice.runner_up_share for link in links],
+            hits=self.record.hits,
+            trials=self.record.trials,
+            passes_s=passes_s,
+        )
+
+
+class Scorer:
+    """A draft worker keeps its own score: the committed text tests a guess, whether or not a target verified it."""
+
+    def __init__(self) -> None:
+        self.record = Record()
+        self._calibration = Calibration()
+
+    @property
+    def acceptance(self) -> float:
+        return pool_acceptance([(self.record.hits, self.record.trials)])
+
+    def link(self, chain: Chain, choice: Choice) -> Link:
+        calibrated = self._calibration.chance(choice.confidence)
+        return Link(choice, calibrated, chain.record.correct(calibrated))
+
+    def next_gain(self, chain: Chain) -> float:
+        """The chance that one more guess would be accepted."""
+        survival = prod(link.chance for link in chain.links)
+        return survival * request_acceptance(chain.record.hits, chain.record.trials, self.acceptance)
+
+    def test(self, chain: Chain, link: Link, token: int) -> bool:
+        hit = link.choice.token == token
+        self._calibration.add(hit, link.choice.confidence)
+        for record in (self.record, chain.record):
+            record.add(hit, link.calibrated)
+        return hit
+
+    def advance(self, chain: Chain, tokens: list[int]) -> None:
+        """Moves the chain to the end of the committed `tokens`. What is left of it, if it was right, still stands."""
+        fresh = tokens[chain.start :] if chain.start else []
+        chain.record.scale(remembered(len(fresh)))
+        agrees = all(self.test(chain, link, token) for link, token in zip(chain.links, fresh, strict=False))
+        chain.start, chain.links = len(tokens), chain.links[len(fresh) :] if agrees else []
+
+    def fade(self, half_lives: float) -> None:
+        self.record.fade(half_lives)
+        self._calibration.fade(half_lives)

@@ -1,0 +1,182 @@
+"""The fast loop: whether a target asks for drafts, for which requests, how long, and when it probes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import NamedTuple
+
+from specpool.scheduling.acceptance import request_acceptance, tokens_per_round
+from specpool.scheduling.budget import Prices, net_gain
+from specpool.scheduling.cost import CostModel, Work
+from specpool.scheduling.goodput import HANDOVER_S, Drafts, Scene
+
+PROBE_TOKENS = 32  # a probe has the draft guess this many tokens that are already known
+
+_START_GAIN, _STAY_GAIN = 1.03, 1.01  # a near tie goes to plain decoding, and the gap stops flapping
+_PROBE_SHARE = 0.01  # of the target's busy time, on a shared device
+_IDLE_PROBE_SHARE = 0.1
+_PROBE_GAP_S = 0.25
+_LEAST_PROBE_TOKENS = 8
+_LEAST_EXPECTED_TOKENS = 128
+_STRETCH_RATE, _MOST_STRETCH_STEP = 0.1, 1.5
+_STRETCH_HALF_LIFE_S = 10.0
+
+
+def expected_tokens(generated: int, tokens_left: int) -> int:
+    """max_tokens is often far too high, so an answer is expected to go on for about as long as it has."""
+    return min(tokens_left, max(generated, _LEAST_EXPECTED_TOKENS))
+
+
+class Prospect(NamedTuple):
+    """A running request."""
+
+    length: int
+    generated: int
+    expected_tokens: int  # still to come
+    automatic: bool = True  # whether the controller decides for it
+    seen: int = 0  # how many of its tokens a draft worker has KV for
+    hits: float = 0.0
+    trials: float = 0.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    reason: str
+    goodput: float  # at `k`: the exchange rate between this target's time and tokens
+    spare_token_price: float  # the least chance at which a guess earns a place in a plain pass
+    k: int = 0
+    speedup: float = 1.0  # of the best k above 0, whether or not it was chosen
+    acceptance: float = 0.0
+    prices: Prices = field(default_factory=Prices)
+    saving_s: float = 0.0  # for each token of a request that gets drafts
+    wait_s: float = 0.0
+    drafts: Drafts | None = None
+
+    def drafts_for(self, request: Prospect) -> bool:
+        if not (self.k and request.automatic) or self._acceptance_of(request) <= self.prices.token[0]:
+            return False
+        return (request.expected_tokens - 1) * self.saving_s > self.catch_up_s(request)
+
+    def gain_of(self, request: Prospect) -> float:
+        """What a fresh draft is worth, in tokens, once its passes and its verification are paid for."""
+        acceptance, prices = self._acceptance_of(request), self.prices
+        survivals = [acceptance**depth for depth in range(1, len(prices.token) + 1)]
+        return net_gain(survivals, [sum(both) for both in zip(prices.token, prices.whole_pass, strict=True)])
+
+    def catch_up_s(self, request: Prospect) -> float:
+        return self.drafts.cost.prefill_s(request.seen, request.length) if self.drafts else 0.0
+
+    def _acceptance_of(self, request: Prospect) -> float:
+        return request_acceptance(request.hits, request.trials, self.drafts.acceptance) if self.drafts else 0.0
+
+
+class Controller:
+    """Reads no clock. Its times are real seconds, and `pace` is how many of those an emulated second takes."""
+
+    def __init__(self, batch_size: int, pace: float = 1.0) -> None:
+        self._batch_size = batch_size
+        self._pace = pace
+        self._drafting = False
+        self._stretch = 1.0
+        self._observed_batch = -1
+        self._decided_s: float | None = None
+        self._probed_s = -math.inf
+        self._probed_busy_s = 0.0
+
+    def decide(
+        self, now_s: float, cost: CostModel, drafts: Drafts | None, requests: Sequence[Prospect], others: int = 0
+    ) -> Decision:
+        """`others` is how many requests the pool's other targets hold."""
+        if not self._drafting and self._decided_s is not None:  # nothing measures it now, and the queue may be gone
+            self._stretch **= 0.5 ** ((now_s - self._decided_s) / (_STRETCH_HALF_LIFE_S * self._pace))
+        decision = self._choose(cost, drafts, requests, others)
+        self._drafting, self._decided_s = decision.k > 0, now_s
+        return decision
+
+    def _choose(self, cost: CostModel, drafts: Drafts | None, requests: Sequence[Prospect], others: int) -> Decision:
+        count, length = len(requests), sum(request.length for request in requests)
+        generated = sum(request.generated for request in requests)
+        scene = Scene(
+            cost=cost,
+            batch_size=self._batch_size,
+            requests=count,
+            context=length // count,
+            drafts=drafts,
+            pool_share=count / (count + others),
+            prompt_tokens_per_token=(length - generated) / (generated + sum(r.expected_tokens for r in requests) or 1),
+            stretch=self._stretch,
+        )
+        goodput = scene.goodput(0)
+        plain = Decision("no draft worker is live", goodput, goodput * scene.spare_token_s(), drafts=drafts)
+        if not drafts:
+            return plain
+        candidates = [request for request in requests if request.automatic]
+        if not candidates:
+            return replace(plain, reason="every request sets its own speculation")
+        decision = self._weigh(scene, drafts, candidates, plain)
+        chosen = [request for request in candidates if decision.drafts_for(request)]
+        if not decision.k or len(chosen) == len(candidates):
+            return decision
+        if chosen:  # fewer requests have to carry the fixed cost of each draft pass
+            return self._weigh(scene, drafts, chosen, plain)
+        reason = "no request has enough tokens left to repay the draft's catching up"
+        return replace(plain, reason=reason, speedup=decision.speedup, acceptance=decision.acceptance)
+
+    def observe(self, absence_s: float, passes_s: float, batch: int) -> None:
+        """A draft came back after `absence_s`, of which its passes took `passes_s`. One counts for each batch."""
+        if batch == self._observed_batch:
+            return
+        self._observed_batch = batch
+        surprise = absence_s / (self._stretch * passes_s + HANDOVER_S)
+        step = min(max(surprise, 1 / _MOST_STRETCH_STEP), _MOST_STRETCH_STEP) ** _STRETCH_RATE
+        self._stretch = max(self._stretch * step, 1.0)
+
+    def probe(self, now_s: float, busy_s: float, decision: Decision, requests: Sequence[Prospect]) -> int | None:
+        """The index of a request to show to a draft worker, if one is due. No target waits for a probe."""
+        drafts = decision.drafts
+        if decision.k or not drafts:
+            self._probed_busy_s = busy_s
+            return None
+        if now_s - self._probed_s < _PROBE_GAP_S * self._pace:
+            return None
+        bargains = []
+        for index, request in enumerate(requests):
+            rows, tokens = min(request.generated, request.length - request.seen, PROBE_TOKENS), request.length
+            if request.automatic and rows >= _LEAST_PROBE_TOKENS:
+                work = Work(tokens - request.seen, rows, request.seen, (tokens**2 - request.seen**2) // 2)
+                cost_s = drafts.cost.pass_s(work) + HANDOVER_S
+                bargains.append((cost_s / rows, cost_s, index))
+        share = _PROBE_SHARE if drafts.shares_device else _IDLE_PROBE_SHARE
+        if not bargains or min(bargains)[1] > share * (busy_s - self._probed_busy_s):
+            return None
+        self._probed_s, self._probed_busy_s = now_s, busy_s
+        return min(bargains)[2]
+
+    def _weigh(self, scene: Scene, drafts: Drafts, requests: Sequence[Prospect], plain: Decision) -> Decision:
+        acceptance = fmean(request_acceptance(r.hits, r.trials, drafts.acceptance) for r in requests)
+        scene = replace(scene, drafted=len(requests), acceptance=acceptance)
+        k = scene.best_k()
+        goodput = scene.goodput(k)
+        speedup = goodput / plain.goodput
+        facts = (
+            f"k={k} predicts {speedup:.2f} times plain speed, at acceptance {acceptance:.2f}, "
+            f"for {len(requests)} of {scene.requests} requests, "
+            f"with drafts on {'this device' if drafts.shares_device else 'other devices'}"
+        )
+        if speedup < (_STAY_GAIN if self._drafting else _START_GAIN):
+            return replace(plain, reason=f"drafting would not pay: {facts}", speedup=speedup, acceptance=acceptance)
+        # Time already waited is spent either way, so a target gives up once a draft is overdue by what it is worth.
+        worth_s = (tokens_per_round(acceptance, k) - 1) * scene.requests / plain.goodput
+        prices = scene.prices(k)
+        return replace(
+            plain,
+            reason=facts,
+            goodput=goodput,
+            k=k,
+            speedup=speedup,
+            acceptance=acceptance,
+            prices=prices,
+            saving_s=(1 / plain.goodput - 1 / goodput) * scene.requests / scene.drafted,
+            wait_s=scene.absence_s(len(prices.token)) + worth_s,
+        )
