@@ -1,147 +1,127 @@
-"""One client: specpool with and without speculation, beside llama.cpp. docs/performance.md gives the method.
+"""specpool against llama.cpp and vLLM, with one client and with eight. docs/performance.md gives the method.
 
-Both servers stay loaded and take turns prompt by prompt, so that a drift in the machine's speed hits all alike.
+The entrants take turns, one at a time, and each turn starts a fresh server, so that no cache has seen its prompts.
 """
 
 import argparse
-import contextlib
+import dataclasses
+import hashlib
+import itertools
 import json
-import os
-import statistics
-import subprocess
-import sys
+import signal
 import time
-import urllib.request
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-import openai
+from loads import Load, Outcome, apply_load
+from peers import AUTO, CLIENTS, DRAFT, NAMES, PLAIN, TARGET, Entrant, entrants
+from servers import ServerError, server
+from spec_bench import LONG_TASKS, SHORT_TASKS, deal_prompts
+from standings import DECODE, FIRST_TOKEN, LONG_FIRST_TOKEN, SAMPLED_DECODE, THROUGHPUT, Turn, standings
 
-import specpool
-from specpool.host.ports import free_port
-from specpool.host.resources import usable_cores
-from specpool.models.checkpoint import open_checkpoint
+__all__ = ["DRAFT", "TARGET", "server"]
 
-TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-LONG_TASKS = ("summarization", "rag")
-SHORT_TASKS = ("chat", "translation", "qa", "math_reasoning")
-KV_BYTES = 384 << 20  # small enough for the run to fill it, so that peak memory includes all of it
+WARM_UP, WARM_UP_TOKENS = "Count to ten.", 6
 
 
-@dataclass(frozen=True)
-class Timing:
-    text: str
-    tokens: int
-    first_token_s: float
-    total_s: float
+def deal_loads(args: argparse.Namespace, number: int) -> dict[str, Load]:
+    """A round's loads, by the figure that each is for. No prompt comes twice in a race."""
+    counts = (args.single, args.sampled, args.concurrent)
+    hand = _hand(args.prompts, SHORT_TASKS, sum(counts), number, args.rounds)
+    single, sampled, concurrent = (list(itertools.islice(hand, count)) for count in counts)
+    loads = {
+        DECODE: Load(single, args.max_tokens),
+        SAMPLED_DECODE: Load(sampled, args.max_tokens, temperature=0.8),
+        LONG_FIRST_TOKEN: Load(list(_hand(args.prompts, LONG_TASKS, args.long, number, args.rounds)), 1),
+        # Last, because a server whose clients hang up may be busy for a while yet.
+        THROUGHPUT: Load(concurrent, args.max_tokens, CLIENTS),
+    }
+    return {figure: load for figure, load in loads.items() if load.prompts}
 
 
-def deal_prompts(path: Path, tasks: tuple[str, ...], count: int) -> list[str]:
-    """Takes from each task in turn, evenly spaced within it. Spec-Bench's MT-Bench categories count as chat."""
-    groups: dict[str, list[str]] = {}
-    for row in map(json.loads, path.read_text().splitlines()):
-        task = row["category"] if row["category"] in (*LONG_TASKS, *SHORT_TASKS) else "chat"
-        groups.setdefault(task, []).append(row["turns"][0])
-    dealt = [groups[tasks[index % len(tasks)]] for index in range(count)]
-    return [group[index * len(group) // count] for index, group in enumerate(dealt)]
+def _hand(path: Path, tasks: tuple[str, ...], count: int, number: int, rounds: int) -> Iterator[str]:
+    """One prompt of each task goes to each round in turn, so that every round spans the whole file."""
+    deck = deal_prompts(path, tasks, -(-count // len(tasks)) * len(tasks) * rounds)
+    if len(set(deck)) < len(deck):
+        raise SystemExit(f"{path} has too few prompts for {rounds} rounds of {count}")
+    return itertools.islice((p for index, p in enumerate(deck) if index // len(tasks) % rounds == number), count)
 
 
-@contextlib.contextmanager
-def server(command: list[str], port: int, environment: dict[str, str]) -> Iterator[openai.OpenAI]:
-    process = subprocess.Popen(command, stderr=subprocess.DEVNULL, env=os.environ | environment)
+def take_turn(turn: Turn, entrant: Entrant, loads: dict[str, Load]) -> None:
+    """Fills in `turn`. A failure keeps the figures that came before it."""
+    started_s = time.perf_counter()
     try:
-        while process.poll() is None:
-            with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
-                break
-            time.sleep(0.5)
-        else:
-            sys.exit(f"this did not start: {' '.join(command)}")
-        yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-    finally:
-        process.terminate()
-        process.wait()
+        for launch, group in itertools.groupby(loads.items(), lambda item: entrant(item[1].clients)):
+            command, port = launch.on_free_ports()
+            with server(command, port, launch.environment):
+                apply_load(Load([WARM_UP] * launch.slots, WARM_UP_TOKENS, launch.slots), port, TARGET)
+                for figure, load in group:
+                    _note(turn, figure, apply_load(load, port, TARGET))
+    except (ServerError, OSError) as error:
+        turn.error = str(error)
+    turn.turn_s = round(time.perf_counter() - started_s, 1)
 
 
-def ask(client: openai.OpenAI, prompt: str, max_tokens: int, extra: dict[str, str]) -> Timing:
-    started, first, text, tokens = time.perf_counter(), 0.0, "", 0
-    for chunk in client.chat.completions.create(
-        model=TARGET,
-        messages=[{"role": "user", "content": prompt}],
-        max_tokens=max_tokens,
-        temperature=0,
-        stream=True,
-        stream_options={"include_usage": True},
-        extra_body=extra,
-    ):
-        if chunk.choices and chunk.choices[0].delta.content:
-            first = first or time.perf_counter()
-            text += chunk.choices[0].delta.content
-        tokens = chunk.usage.completion_tokens if chunk.usage else tokens
-    ended = time.perf_counter()
-    return Timing(text, tokens, (first or ended) - started, ended - started)
-
-
-def decode_speed(timings: list[Timing]) -> float:
-    return sum(t.tokens - 1 for t in timings) / sum(t.total_s - t.first_token_s for t in timings)
-
-
-def memory_beyond_budget_mb(worker: specpool.WorkerStatus) -> float:
-    lines = Path(f"/proc/{worker.pid}/status").read_text().splitlines()
-    peak = next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
-    return (peak - open_checkpoint(worker.model).weight_bytes(worker.dtype, worker.quantization) - KV_BYTES) / 1e6
+def _note(turn: Turn, figure: str, outcome: Outcome) -> None:
+    if figure == THROUGHPUT:
+        values = {figure: outcome.tokens_per_s}
+    elif figure == LONG_FIRST_TOKEN:
+        values = {figure: outcome.first_token_s}
+    else:
+        values = {figure: outcome.decode_tokens_per_s}
+    if figure == DECODE:
+        values[FIRST_TOKEN] = outcome.first_token_s
+    turn.figures |= {name: round(value, 3) for name, value in values.items()}
+    if outcome.cut_short:
+        turn.cut_short += values
+    if figure in (DECODE, THROUGHPUT):
+        for index, answer in sorted(outcome.answers.items()):
+            digest = hashlib.sha256(answer.text.encode()).hexdigest()[:6]
+            turn.greedy_digests[f"{outcome.load.clients}.{index}"] = digest
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prompts", type=Path, required=True, help="Spec-Bench's question.jsonl")
-    parser.add_argument("--llama-server", required=True, help="a native build of llama.cpp's server")
-    parser.add_argument("--gguf", required=True, help="the target, converted to bf16")
-    parser.add_argument("--short", type=int, default=8, help="prompts for decode speed")
-    parser.add_argument("--long", type=int, default=4, help="prompts for time to first token")
-    parser.add_argument("--max-tokens", type=int, default=64)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--prompts", type=Path, required=True, help="Spec-Bench's question.jsonl")
+    add("--llama", type=Path, help="has build/bin/llama-server, target-bf16.gguf, target-q8_0.gguf, draft-q8_0.gguf")
+    add("--vllm", type=Path, help="a virtual environment that has vLLM's CPU build")
+    add("--entrants", nargs="+", choices=NAMES, metavar="NAME", help=f"of {', '.join(NAMES)}; else all that can run")
+    add("--rounds", type=int, default=3, help="each has its own prompts, the same for every entrant")
+    add("--single", type=int, default=4, help="prompts a round for one client")
+    add("--sampled", type=int, default=4, help="the same at temperature 0.8, for specpool's plain and auto")
+    add("--concurrent", type=int, default=8, help="prompts a round for eight clients")
+    add("--long", type=int, default=0, help="long prompts a round, for their first token")
+    add("--max-tokens", type=int, default=48, help="of an answer")
+    add("--vllm-limit-s", type=float, default=40, help="for each load, as vLLM's bf16 is slow without AVX-512; 0: none")
     args = parser.parse_args()
-    short, long = deal_prompts(args.prompts, SHORT_TASKS, args.short), deal_prompts(args.prompts, LONG_TASKS, args.long)
+    if args.rounds < 1 or args.max_tokens < 2 or min(args.single, args.sampled, args.concurrent, args.long) < 0:
+        parser.error("a race needs a round, answers of two tokens or more, and no negative counts")
+    available = entrants(args.llama, args.vllm)
+    if absent := set(args.entrants or ()) - available.keys():
+        parser.error(f"--llama or --vllm is needed for {', '.join(sorted(absent))}")
+    names = [name for name in available if name in (args.entrants or available)]
 
-    peer_port, http_port, grpc_port = free_port(), free_port(), free_port()
-    # Reading the weights into huge pages, rather than mapping the file, is llama.cpp's fastest setting here.
-    peer = [args.llama_server, "-m", args.gguf, "-t", str(usable_cores()), "-np", "1", "-c", "4096"]
-    peer += ["--load-mode", "none", "--port", str(peer_port)]
-    ours = [sys.executable, "-m", "specpool", "serve", "--target", TARGET, "--draft", DRAFT]
-    ours += [f"--kv-cache-size={KV_BYTES}", f"--http-port={http_port}", f"--grpc-port={grpc_port}"]
-    with (
-        server(peer, peer_port, {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}) as llama,
-        server(ours, http_port, {}) as pool,
-        specpool.Client(f"127.0.0.1:{grpc_port}") as sdk,
-    ):
-        runners = {
-            "llama.cpp": (llama, {}),
-            "plain": (pool, {"speculation": "off"}),
-            "speculative": (pool, {"speculation": "auto"}),
-        }
-        decodes: dict[str, list[Timing]] = {name: [] for name in runners}
-        for client, extra in runners.values():
-            ask(client, "Say hello.", 8, extra)
-        for prompt in short:
-            for name, (client, extra) in runners.items():
-                decodes[name].append(ask(client, prompt, args.max_tokens, extra))
-        # Speculation has no row here: the prefix cache would hand it these prompts for free.
-        first_token_s: dict[str, list[float]] = {"llama.cpp": [], "plain": []}
-        for prompt in long:
-            for name, times_s in first_token_s.items():
-                times_s.append(round(ask(runners[name][0], prompt, 1, runners[name][1]).first_token_s, 2))
-        result = {
-            "decode_tokens_per_s": {name: round(decode_speed(timings), 2) for name, timings in decodes.items()},
-            "same_text": [t.text for t in decodes["plain"]] == [t.text for t in decodes["speculative"]],
-            "first_token_s": first_token_s,
-            "median_first_token_s": {name: statistics.median(times) for name, times in first_token_s.items()},
-        }
-        for prompt in long:  # fills the draft's KV too
-            ask(pool, prompt, 4, {})
-        workers = sdk.status().workers
-        result["memory_beyond_weights_and_kv_mb"] = {w.role: round(memory_beyond_budget_mb(w)) for w in workers}
-        result["kernels"] = workers[0].kernels
-    print(json.dumps(result, indent=2))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
+    turns = []
+    try:
+        for number in range(args.rounds):
+            dealt = deal_loads(args, number)
+            for name in reversed(names) if number % 2 else names:  # so that a steady drift favours nobody
+                limit_s = args.vllm_limit_s if name.startswith("vllm") else 0
+                loads = {
+                    figure: dataclasses.replace(load, limit_s=limit_s or None)
+                    for figure, load in dealt.items()
+                    if figure != SAMPLED_DECODE or name in (PLAIN, AUTO)
+                }
+                turn = Turn(number + 1, name)
+                take_turn(turn, available[name], loads)
+                turns.append(turn)
+                print(json.dumps(dataclasses.asdict(turn)), flush=True)
+    finally:
+        if turns:
+            print(f"\n{standings(turns)}")
+    raise SystemExit(any(turn.error for turn in turns))
 
 
 if __name__ == "__main__":

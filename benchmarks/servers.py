@@ -1,0 +1,48 @@
+"""Running a server for the length of a measurement."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+
+START_TIMEOUT_S, STOP_TIMEOUT_S = 900, 10  # starting may include a download
+_LOG_TAIL_BYTES = 1500
+
+
+class ServerError(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def server(command: Sequence[str], port: int, environment: Mapping[str, str]) -> Iterator[None]:
+    """Enters once /health answers on loopback. Leaves no process behind, to take cores from the next server."""
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **environment}, process_group=0)
+        try:
+            deadline_s = time.monotonic() + START_TIMEOUT_S
+            while not _healthy(port):
+                if process.poll() is not None or time.monotonic() > deadline_s:
+                    log.seek(0)
+                    tail = log.read()[-_LOG_TAIL_BYTES:].decode(errors="replace")
+                    raise ServerError(f"this did not start: {' '.join(command)}\n{tail}")
+                time.sleep(0.2)
+            yield
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(STOP_TIMEOUT_S)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _healthy(port: int) -> bool:
+    try:
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
+            return True
+    except OSError:
+        return False
