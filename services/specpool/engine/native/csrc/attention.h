@@ -16,7 +16,30 @@ namespace specpool {
 
 constexpr int kBlockTokens = 16;  // BLOCK_TOKENS in scheduling/blocks.py
 constexpr int kQueryRows = 6;
-constexpr int kAttentionVectors = kRegisters / 8;
+// Vectors that a tile works on at once, up to `most`: a power of two whose sums stay in registers.
+constexpr int vectors_for(int rows, int most) {
+  return rows * most <= kRegisters * 3 / 4 ? most : vectors_for(rows, most / 2);
+}
+
+// Adds the product of every factor and every vector, keeping whichever are fewer in registers.
+template <int kRows, int kVectors, class Factor, class Load>
+INLINE void add_outer_product(Vec (&sums)[kRows][kVectors], const Factor& factor, const Load& vector) {
+  if constexpr (kRows < kVectors) {
+    Vec factors[kRows];
+    UNROLL for (int r = 0; r < kRows; ++r) factors[r] = splat(factor(r));
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Vec one = vector(v);
+      UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = fma(factors[r], one, sums[r][v]);
+    }
+  } else {
+    Vec vectors[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = vector(v);
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      const Vec one = splat(factor(r));
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(one, vectors[v], sums[r][v]);
+    }
+  }
+}
 
 // One KV head of one layer. Keys are [block][head_dim][kBlockTokens], so that a vector spans positions; values are
 // [block][kBlockTokens][head_dim].
@@ -63,29 +86,30 @@ struct Span {
 
 template <int kRows, class Stored>
 void score(const HeadCache<Stored>& cache, const Queries& queries, const Span& span, float* scores) {
-  constexpr int kStep = kAttentionVectors * kLanes;
+  constexpr int kBlockVectors = kBlockTokens / kLanes, kVectors = vectors_for(kRows, 4);
+  constexpr int kBlocks = kVectors / kBlockVectors, kStep = kBlocks * kBlockTokens;
   for (int at = 0; at < span.size; at += kStep) {
-    const Stored *keys[kAttentionVectors], *next[kAttentionVectors];
-    int column[kAttentionVectors];
-    UNROLL for (int v = 0; v < kAttentionVectors; ++v) {
-      column[v] = std::min(at + v * kLanes, span.size - kLanes);  // past the end, repeat the last vector
-      keys[v] = cache.key(queries.blocks, span.base + column[v]);
-      next[v] = cache.key(queries.blocks, span.base + std::min(column[v] + kStep, span.size - kLanes));
+    const Stored *keys[kBlocks], *next[kBlocks];
+    int column[kBlocks];
+    UNROLL for (int b = 0; b < kBlocks; ++b) {
+      column[b] = std::min(at + b * kBlockTokens, span.size - kBlockTokens);  // past the end, repeat the last block
+      keys[b] = cache.key(queries.blocks, span.base + column[b]);
+      // After the last keys come the first values.
+      const int ahead = at + b * kBlockTokens + std::max(kStep, 2 * kBlockTokens);
+      next[b] = ahead < span.size ? cache.key(queries.blocks, span.base + ahead)
+                                  : cache.value(queries.blocks, span.base + ahead % span.size);
     }
-    Vec sums[kRows][kAttentionVectors] = {};
+    Vec sums[kRows][kVectors] = {};
     for (int d = 0; d < cache.head_dim; ++d) {
-      Vec key[kAttentionVectors];
-      UNROLL for (int v = 0; v < kAttentionVectors; ++v) {
-        key[v] = load(keys[v] + d * kBlockTokens);
-        _mm_prefetch(reinterpret_cast<const char*>(next[v] + d * kBlockTokens), _MM_HINT_T1);
-      }
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const Vec q = splat(queries.query[r][d]);
-        UNROLL for (int v = 0; v < kAttentionVectors; ++v) sums[r][v] = fma(q, key[v], sums[r][v]);
-      }
+      UNROLL for (int b = 0; b < kBlocks; ++b)
+        _mm_prefetch(reinterpret_cast<const char*>(next[b] + d * kBlockTokens), _MM_HINT_T1);
+      add_outer_product(
+          sums, [&](int r) { return queries.query[r][d]; },
+          [&](int v) { return load(keys[v / kBlockVectors] + d * kBlockTokens + v % kBlockVectors * kLanes); });
     }
     UNROLL for (int r = 0; r < kRows; ++r)
-      UNROLL for (int v = 0; v < kAttentionVectors; ++v) store(scores + r * span.size + column[v], sums[r][v]);
+      UNROLL for (int v = 0; v < kVectors; ++v)
+        store(scores + r * span.size + column[v / kBlockVectors] + v % kBlockVectors * kLanes, sums[r][v]);
   }
 }
 
@@ -114,14 +138,11 @@ void mix(const HeadCache<Stored>& cache, const Queries& queries, const Span& spa
     const Stored* values = cache.value(queries.blocks, position) + d;
     const Stored* next = cache.value(queries.blocks, std::min(position + 2 * kBlockTokens, span.last)) + d;
     for (; position < end; ++position, values += cache.head_dim, next += cache.head_dim) {
-      Vec value[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) value[v] = load(values + v * kLanes);
       UNROLL for (size_t byte = 0; byte < kVectors * kLanes * sizeof(Stored); byte += 64)
         _mm_prefetch(reinterpret_cast<const char*>(next) + byte, _MM_HINT_T1);
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const Vec weight = splat(weights[r * span.size + position - span.base]);
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(weight, value[v], sums[r][v]);
-      }
+      add_outer_product(
+          sums, [&](int r) { return weights[r * span.size + position - span.base]; },
+          [&](int v) { return load(values + v * kLanes); });
     }
   }
   UNROLL for (int r = 0; r < kRows; ++r)
@@ -140,9 +161,10 @@ void attend_rows(const HeadCache<Stored>& cache, const Queries& queries, Scratch
   for (int r = 0; r < kRows; ++r)
     totals[r] = weigh(scores + r * span.size, span.size, queries.first_visible(r) - base, queries.position[r] - base);
 
+  constexpr int kVectors = vectors_for(kRows, 64 / kLanes);
   int d = 0;
-  for (; d + kAttentionVectors * kLanes <= cache.head_dim; d += kAttentionVectors * kLanes)
-    mix<kRows, kAttentionVectors>(cache, queries, span, scores, totals, d);
+  for (; d + kVectors * kLanes <= cache.head_dim; d += kVectors * kLanes)
+    mix<kRows, kVectors>(cache, queries, span, scores, totals, d);
   for (; d < cache.head_dim; d += kLanes) mix<kRows, 1>(cache, queries, span, scores, totals, d);
 }
 

@@ -41,46 +41,50 @@ INLINE void add_products(Ints (&sums)[2], Ints x, const Ints (&w)[2]) {
   asm volatile("" : "+v"(sums[0]), "+v"(sums[1]));
 }
 
-template <int kRows>
+template <int kRows, int kPanels>
 void multiply_int8_tile(const Tile<int8_t>& tile) {
-  constexpr int kPairBytes = 2 * kPanel, kNearBytes = 512;
+  constexpr int kPairBytes = 2 * kPanel;
   const int16_t* x = tile.activations;
-  const int8_t* pair = tile.weights;
+  const int8_t* chunk = tile.weights;
   const char* ahead = tile.ahead;
   const float* scales = tile.scales;
   for (int first = 0; first < tile.depth; first += kSliceDepth, scales += kRows) {
-    Ints sums[kRows][2] = {};
-    const int8_t* end = pair + std::min(kSliceDepth, tile.depth - first) * kPanel;
-    for (; pair < end; x += kRows * kChunk) {
-      UNROLL for (int k = 0; k < kChunk; k += 2, pair += kPairBytes) {
-        if (k * kPanel % 64 == 0) {
-          _mm_prefetch(ahead, _MM_HINT_T1);
-          _mm_prefetch(reinterpret_cast<const char*>(pair) + kNearBytes, _MM_HINT_T0);
-          ahead += tile.ahead_step * (64 / kPairBytes);
+    Ints sums[kPanels][kRows][2] = {};
+    const int8_t* end = chunk + std::min(kSliceDepth, tile.depth - first) * kPanel;
+    for (; chunk < end; chunk += kChunk * kPanel, x += kRows * kChunk) {
+      UNROLL for (int p = 0; p < kPanels; ++p) {
+        asm volatile("" : "+r"(x));  // load the activations again rather than keep them in registers
+        UNROLL for (int k = 0; k < kChunk; k += 2) {
+          const int8_t* pair = chunk + p * tile.panel_size + k * kPanel;
+          if (k * kPanel % 64 == 0) {
+            _mm_prefetch(reinterpret_cast<const char*>(pair) + kNearBytes, _MM_HINT_T0);
+            if constexpr (kPanels == 1) _mm_prefetch(ahead, _MM_HINT_T1);
+            ahead += tile.ahead_step * (64 / kPairBytes);
+          }
+          const Ints w[2] = {load_pairs(pair), load_pairs(pair + kPanel)};
+          UNROLL for (int r = 0; r < kRows; ++r)
+            add_products(sums[p][r], Ints{} + read_as<int32_t>(x + r * kChunk + k), w);
         }
-        const Ints w[2] = {load_pairs(pair), load_pairs(pair + kPanel)};
-        UNROLL for (int r = 0; r < kRows; ++r) add_products(sums[r], Ints{} + read_as<int32_t>(x + r * kChunk + k), w);
       }
     }
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      UNROLL for (int v = 0; v < 2; ++v) {
-        float* total = tile.sums + r * kPanel + v * kLanes;
+    UNROLL for (int v = 0; v < 2 * kPanels; ++v) {
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        float* total = tile.sums + (v / 2 * kRows + r) * kPanel + v % 2 * kLanes;
         const Vec before = tile.resume || first ? load(total) : Vec{};
-        store(total, fma(__builtin_convertvector(sums[r][v], Vec), splat(scales[r]), before));
+        store(total, fma(__builtin_convertvector(sums[v / 2][r][v % 2], Vec), splat(scales[r]), before));
       }
     }
   }
 }
 
-template <int... kIndex>
+template <int kPanels, int... kIndex>
 constexpr auto int8_tile_kernels(std::integer_sequence<int, kIndex...>) {
-  return std::array{&multiply_int8_tile<kIndex + 1>...};
+  return std::array{&multiply_int8_tile<kIndex + 1, kPanels>...};
 }
 
 template <int kPanels>
 void multiply_tile(int rows, const Tile<int8_t>& tile) {
-  static_assert(kPanels == 1);
-  static constexpr auto kKernels = int8_tile_kernels(std::make_integer_sequence<int, kTileRows>());
+  static constexpr auto kKernels = int8_tile_kernels<kPanels>(std::make_integer_sequence<int, kTileRows / kPanels>());
   kKernels[rows - 1](tile);
 }
 

@@ -78,6 +78,7 @@ class Multiplier {
   static constexpr int kBandRows = 24 * kTileRows;
   static constexpr int kTaskPanels = 8;
   static constexpr int kStreamAheadBytes = 4096;
+  static constexpr int kStreamPanels = 3;
 
   struct Product {
     const Matrix& matrix;
@@ -90,7 +91,9 @@ class Multiplier {
 
     int first_row(int tile) const { return input.rows * tile / tiles; }
     int rows_in(int tile) const { return first_row(tile + 1) - first_row(tile); }
-    float* scales_at(int tile, int k) const { return scales + first_row(tile) * slices + k / kSliceDepth * rows_in(tile); }
+    float* scales_at(int tile, int k) const {
+      return scales + first_row(tile) * slices + k / kSliceDepth * rows_in(tile);
+    }
   };
 
   static int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -102,13 +105,12 @@ class Multiplier {
     team_.run(product.tiles, [&](int tile, int) { pack(product, tile, packed); });
 
     const bool streams = product.tiles == 1;
-    // Few rows of one panel are too few chains of float multiply-adds to hide their latency.
-    const bool doubles = !kInteger<Weight> && 2 * rows <= kTileRows && panels >= 16 * team_.size();
-    const int per_task = streams ? 1 + doubles : std::clamp(panels / (4 * team_.size()), 1, kTaskPanels);
+    const int most_panels = streams ? std::min(kStreamPanels, kTileRows / rows) : kTaskPanels;
+    const int per_task = std::clamp(panels / ((streams ? 6 : 4) * team_.size()), 1, most_panels);
     team_.run(ceil_div(panels, per_task), [&](int task, int rank) {
       const int first = task * per_task, count = std::min(per_task, panels - first);
       float* sums = sums_[rank].get(size_t(per_task) * rows * kPanel);
-      streams ? stream<Weight>(product, packed, first, count, sums) : block<Weight>(product, packed, first, count, sums);
+      (streams ? stream<Weight> : block<Weight>)(product, packed, first, count, sums);
       for (int p = 0; p < count; ++p) finish(product, first + p, sums + p * rows * kPanel);
     });
   }
@@ -141,18 +143,19 @@ class Multiplier {
     }
   }
 
-  // Few rows: memory sets the pace, so read each weight once, front to back.
+  // Few rows: memory sets the pace, so read each weight once, front to back, in as many panels as registers allow.
   template <class Weight>
   static void stream(const Product& product, const Activation<Weight>* packed, int first, int count, float* sums) {
     const size_t panel_size = size_t(product.matrix.depth) * kPanel;
     const Weight* weights = static_cast<const Weight*>(product.matrix.weights) + first * panel_size;
     const char* ahead = reinterpret_cast<const char*>(weights) + kStreamAheadBytes;
-    const Tile<Weight> tile{
-        packed, product.scales, weights, panel_size, product.matrix.depth, sums, false, ahead, 2 * kPanel * sizeof(Weight)};
-    if constexpr (!kInteger<Weight>) {
-      if (count == 2) return multiply_tile<2>(product.input.rows, tile);
-    }
-    multiply_tile<1>(product.input.rows, tile);
+    const Tile<Weight> tile{packed, product.scales, weights, panel_size, product.matrix.depth,
+                            sums,   false,          ahead,   2 * kPanel * sizeof(Weight)};
+    const int rows = product.input.rows;
+    static_assert(kStreamPanels == 3);
+    if (count == 1) multiply_tile<1>(rows, tile);
+    if (count == 2) multiply_tile<2>(rows, tile);
+    if (count == 3) multiply_tile<3>(rows, tile);
   }
 
   // Many rows: every tile reuses a slice of weights from cache, and fetches its part of the next slice meanwhile.

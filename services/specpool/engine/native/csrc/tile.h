@@ -22,6 +22,7 @@ constexpr int kChunk = 16;
 constexpr int kTileRows = kRegisters * 3 / 8;
 // A tile starts at a multiple of this depth.
 constexpr int kSliceDepth = 512;
+constexpr int kNearBytes = 512;  // how far ahead weights are fetched into L1
 
 #ifdef SPECPOOL_BF16_DOT
 template <class Weight>
@@ -52,7 +53,8 @@ struct Tile {
   int depth;
   float* sums;  // [panel][row][kPanel]
   bool resume;  // add to `sums` rather than start from zero
-  // Memory is fetched while the tile computes: from `ahead`, moving on by `ahead_step` bytes per pair of depths.
+  // A tile of one panel fetches memory while it computes: from `ahead`, moving on by `ahead_step` bytes per pair of
+  // depths. Several panels are several streams, which the CPU's own prefetcher serves better.
   const char* ahead;
   size_t ahead_step;
 };
@@ -79,24 +81,21 @@ INLINE Vec load_weights(const Weight* pair, int odd, int half) {
   }
 }
 
-template <class Weight, int kRows, int kVectors>
-INLINE void accumulate_pair(Vec (&sums)[kRows][kVectors], const Activation<Weight>* x, const Weight* pair,
-                            size_t panel_size) {
+template <class Weight, int kRows>
+INLINE void accumulate_pair(Vec (&sums)[kRows][2], const Activation<Weight>* x, const Weight* pair) {
   if constexpr (kDot<Weight>) {
-    Bits w[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) w[v] = read_as<Bits>(pair + v / 2 * panel_size + v % 2 * kPanel);
+    const Bits w[2] = {read_as<Bits>(pair), read_as<Bits>(pair + kPanel)};
     UNROLL for (int r = 0; r < kRows; ++r) {
       const Bits both = Bits{} + read_as<uint32_t>(x + r * kChunk);
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = dot(both, w[v], sums[r][v]);
+      UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = dot(both, w[v], sums[r][v]);
     }
   } else {
     UNROLL for (int odd = 0; odd < 2; ++odd) {
-      Vec w[kVectors];
       if constexpr (kRegisters == 16) asm("" : "+r"(pair));  // load the pair again rather than keep it in registers
-      UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load_weights(pair + v / 2 * panel_size, odd, v % 2);
+      const Vec w[2] = {load_weights(pair, odd, 0), load_weights(pair, odd, 1)};
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Vec one = splat(x[r * kChunk + odd]);
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(one, w[v], sums[r][v]);
+        UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = fma(one, w[v], sums[r][v]);
       }
     }
   }
@@ -105,33 +104,35 @@ INLINE void accumulate_pair(Vec (&sums)[kRows][kVectors], const Activation<Weigh
 template <class Weight, int kRows, int kPanels>
 void multiply_tile(const Tile<Weight>& tile) {
   constexpr int kVectors = 2 * kPanels;
-  constexpr int kPairBytes = 2 * kPanel * sizeof(Weight), kNearBytes = 512;
+  constexpr int kPairBytes = 2 * kPanel * sizeof(Weight);
   const auto sum_at = [&](int r, int v) { return tile.sums + (v / 2 * kRows + r) * kPanel + v % 2 * kLanes; };
 
-  Vec sums[kRows][kVectors];
+  Vec sums[kPanels][kRows][2];
   UNROLL for (int r = 0; r < kRows; ++r)
-    UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = tile.resume ? load(sum_at(r, v)) : Vec{};
+    UNROLL for (int v = 0; v < kVectors; ++v) sums[v / 2][r][v % 2] = tile.resume ? load(sum_at(r, v)) : Vec{};
 
   const Activation<Weight>* x = tile.activations;
   const Weight* pair = tile.weights;
   const char* ahead = tile.ahead;
   for (int chunk = 0; chunk < tile.depth / kChunk; ++chunk, x += kRows * kChunk) {
     _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 2, pair += 2 * kPanel, ahead += tile.ahead_step) {
-      // From memory to L2 far ahead, and from L2 to L1 just ahead.
-      UNROLL for (int p = 0; p < kPanels; ++p) {
-        UNROLL for (int byte = 0; byte < kPairBytes; byte += 64) {
-          _mm_prefetch(ahead + p * tile.panel_size * sizeof(Weight) + byte, _MM_HINT_T1);
-          _mm_prefetch(reinterpret_cast<const char*>(pair + p * tile.panel_size) + kNearBytes + byte, _MM_HINT_T0);
-        }
-      }
       UNROLL for (size_t byte = 0; byte < 2 * kRows * sizeof(*x); byte += 64)
         _mm_prefetch(reinterpret_cast<const char*>(x + kRows * (kChunk + k)) + byte, _MM_HINT_T0);
-      accumulate_pair<Weight>(sums, x + k, pair, tile.panel_size);
+      UNROLL for (int p = 0; p < kPanels; ++p) {
+        const Weight* own = pair + p * tile.panel_size;
+        // From memory to L2 far ahead, and from L2 to L1 just ahead.
+        UNROLL for (int byte = 0; byte < kPairBytes; byte += 64) {
+          if constexpr (kPanels == 1) _mm_prefetch(ahead + byte, _MM_HINT_T1);
+          _mm_prefetch(reinterpret_cast<const char*>(own) + kNearBytes + byte, _MM_HINT_T0);
+        }
+        if (kRegisters == 16 && p > 0) asm("" : "+r"(x));  // load the activations again rather than keep them
+        accumulate_pair<Weight>(sums[p], x + k, own);
+      }
     }
   }
 
   UNROLL for (int r = 0; r < kRows; ++r)
-    UNROLL for (int v = 0; v < kVectors; ++v) store(sum_at(r, v), sums[r][v]);
+    UNROLL for (int v = 0; v < kVectors; ++v) store(sum_at(r, v), sums[v / 2][r][v % 2]);
 }
 
 template <class Weight, int kPanels, int... kIndex>
