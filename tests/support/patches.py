@@ -8,9 +8,11 @@ import time
 from specpool.cli import workers
 from specpool.engine.kv import KvStore
 from specpool.engine.native.model import NativeModel
+from specpool.scheduling.controller import Controller
+from specpool.scheduling.cost import CostModel, HostCost
 from specpool.target import verifier
 from specpool.transfer import links
-from specpool.worker import mover
+from specpool.worker import mover, setup
 from specpool_loadgen.baselines import Pinned, Restless
 
 
@@ -99,3 +101,14 @@ def apply(*patches):
 
 def all_of(*patches):
     return functools.partial(apply, *patches)
+
+
+def priced(*milliseconds):
+    """Whatever the machine does, passes of 1, 32 and 256 tokens are taken to cost this, and drafts to be punctual."""
+    return functools.partial(_price, CostModel((1, 32, 256), tuple(ms / 1000 for ms in milliseconds)))
+
+
+def _price(cost):
+    setup.measure = lambda *args, **options: cost
+    CostModel.corrected = lambda self, work, measured_s: self
+    Controller.observe = HostCost.record = lambda *timings: None

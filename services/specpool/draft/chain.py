@@ -1,7 +1,6 @@
 """What a draft worker has guessed for one request, and how its guesses have fared."""
 
 from dataclasses import dataclass, field
-from math import prod
 from typing import NamedTuple
 
 from specpool.engine.sampling import Choice
@@ -22,13 +21,21 @@ class Chain:
 
     start: int = 0
     links: list[Link] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    survival: float = 1.0  # the chance that all of them are right
     record: Record = field(default_factory=Record)
     prices: Prices | None = None  # None asks for exactly k tokens
     ahead: bool = False  # whether to carry on while the target verifies
 
-    @property
-    def tokens(self) -> list[int]:
-        return [link.choice.token for link in self.links]
+    def extend(self, link: Link) -> None:
+        self.links.append(link)
+        self.tokens.append(link.choice.token)
+        self.survival *= link.chance
+
+    def restart(self, start: int, links: list[Link]) -> None:
+        self.start, self.links, self.tokens, self.survival = start, [], [], 1.0
+        for link in links:
+            self.extend(link)
 
     def proposal(self, k: int, passes_s: float) -> Proposal:
         links = self.links[:k]
@@ -51,10 +58,7 @@ class Scorer:
     def __init__(self) -> None:
         self.record = Record()
         self._calibration = Calibration()
-
-    @property
-    def acceptance(self) -> float:
-        return pool_acceptance([(self.record.hits, self.record.trials)])
+        self._prior = pool_acceptance([])
 
     def link(self, chain: Chain, choice: Choice) -> Link:
         calibrated = self._calibration.chance(choice.confidence)
@@ -62,8 +66,7 @@ class Scorer:
 
     def next_gain(self, chain: Chain) -> float:
         """The chance that one more guess would be accepted."""
-        survival = prod(link.chance for link in chain.links)
-        return survival * request_acceptance(chain.record.hits, chain.record.trials, self.acceptance)
+        return chain.survival * request_acceptance(chain.record.hits, chain.record.trials, self._prior)
 
     def test(self, chain: Chain, link: Link, token: int) -> bool:
         hit = link.choice.token == token
@@ -77,8 +80,9 @@ class Scorer:
         fresh = tokens[chain.start :] if chain.start else []
         chain.record.scale(remembered(len(fresh)))
         agrees = all(self.test(chain, link, token) for link, token in zip(chain.links, fresh, strict=False))
-        chain.start, chain.links = len(tokens), chain.links[len(fresh) :] if agrees else []
+        chain.restart(len(tokens), chain.links[len(fresh) :] if agrees else [])
 
     def fade(self, half_lives: float) -> None:
         self.record.fade(half_lives)
         self._calibration.fade(half_lives)
+        self._prior = pool_acceptance([(self.record.hits, self.record.trials)])

@@ -21,7 +21,7 @@ from specpool.scheduling.controller import PROBE_TOKENS
 from specpool.v1.common_pb2 import Proposal, WorkerStatus
 from specpool.worker.job import Job, Situation, Stage
 
-_LEAST_GAIN_AHEAD = 0.03
+_LEAST_CHANCE_AHEAD = 0.02
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,17 @@ class Proposer(Stage[Draft]):
         return drafts
 
     def ahead(self, away: Collection[Job]) -> list[Job]:
-        def is_promising(job: Job, chain: Chain) -> bool:
+        """The next batch is spared its passes only if all of it was right, so this ends by itself under load."""
+        jobs, chance = [], 1.0
+        for job in away:
+            chain = self._chain(job)
+            chance *= self._scorer.next_gain(chain)
+            if chance < _LEAST_CHANCE_AHEAD or not chain.ahead:
+                return []
             most = min(2 * MAX_SPECULATION, job.tokens_left - 1, self._status.max_model_len - chain.start)
-            return self._can_grow(job, most) and self._scorer.next_gain(chain) >= _LEAST_GAIN_AHEAD
-
-        return [job for job in away if (chain := self._chain(job)).ahead and is_promising(job, chain)]
+            if self._can_grow(job, most):
+                jobs.append(job)
+        return jobs
 
     def run_ahead(self, jobs: Collection[Job]) -> None:
         for job in jobs:  # so that a pass that raises is not tried again
@@ -113,8 +119,8 @@ class Proposer(Stage[Draft]):
         return fixed + worth_another_pass(bids, waiting, runs_anyway=runs_anyway or bool(fixed))
 
     def _can_grow(self, job: Job, most: int) -> bool:
-        links = self._chain(job).links
-        return 0 < len(links) < most and links[-1].choice.token not in job.spec.sampling.stop_token_ids
+        tokens = self._chain(job).tokens
+        return 0 < len(tokens) < most and tokens[-1] not in job.stop_ids
 
     def _pass(self, segments: dict[Job, Segment], probing: Collection[Job]) -> dict[Job, Draft]:
         """Adds a guess to each chain that has logits, and returns the jobs that failed."""
@@ -131,8 +137,8 @@ class Proposer(Stage[Draft]):
                 except BadLogitsError as error:
                     declined[job] = Declined(str(error))
                     continue
-                sequence.guesses = chain.tokens
-                chain.links.append(self._scorer.link(chain, choice))
+                sequence.guesses = chain.tokens.copy()
+                chain.extend(self._scorer.link(chain, choice))
         return declined
 
     def _probe(self, job: Job, logits: Logits) -> None:

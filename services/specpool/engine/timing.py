@@ -21,12 +21,13 @@ class TimedModel:
     def __init__(self, model: Model, cost: CostModel) -> None:
         self.cost = cost  # replaced, never changed, so other threads may read it
         self.vocab_size = model.vocab_size
-        self.busy_s = 0.0
+        self.busy_s = self.cpu_s = 0.0  # in passes: by the clock, and on the calling thread's core
         self._model = model
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
-        started_s = time.perf_counter()
+        started_s, started_cpu_s = time.perf_counter(), time.thread_time()
         logits = self._model.forward(segments)
+        self.cpu_s += time.thread_time() - started_cpu_s
         pass_s = time.perf_counter() - started_s
         self.cost, self.busy_s = self.cost.corrected(work_of(segments), pass_s), self.busy_s + pass_s
         return logits

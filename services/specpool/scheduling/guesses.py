@@ -70,7 +70,8 @@ class Guesser:
                 break
             best, *rest = sorted(self._guesses(hint, match), reverse=True)
             if hint and hint.runner_up is not None and all(guess.token != hint.runner_up for guess in (best, *rest)):
-                rest.append(self._guess(hint.runner_up, Source.RUNNER_UP, (1 - best.chance) * hint.runner_up_share))
+                unclaimed = max(1 - best.chance - sum(guess.chance for guess in rest), 0)
+                rest.append(self._guess(hint.runner_up, Source.RUNNER_UP, unclaimed * hint.runner_up_share))
             if rest and self._leaves:
                 tree.leaves[index] = max(rest)
             tree.chain.append(best)

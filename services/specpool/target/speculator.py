@@ -1,7 +1,7 @@
 """A target's side of speculation: asks the controller, builds each request's guesses, and learns from every round."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,7 @@ from specpool.scheduling import lookup
 from specpool.scheduling.acceptance import HALF_LIFE_S, remembered, request_acceptance
 from specpool.scheduling.budget import Cut, net_gain, spend
 from specpool.scheduling.controller import Controller, Decision, Prospect, expected_tokens
-from specpool.scheduling.cost import Work
+from specpool.scheduling.cost import HostCost, Work
 from specpool.scheduling.guesses import LEAST_SURVIVAL, NO_TREE, Guesser, Hint, Tree
 from specpool.scheduling.placement import Offer
 from specpool.scheduling.speculation import Speculation, usable_draft
@@ -43,19 +43,19 @@ class Speculator:
         model: TimedModel,
         status: WorkerStatus,
         batch_size: int,
-        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._settings = settings
         self._model = model
         self._status = status
-        self._clock = clock
+        self._max_length = status.max_model_len
+        self._host = HostCost()
         self._pace = max(status.emulated_slowdown, 1)
         self._controller = Controller(batch_size, self._pace)
         self._guesser = Guesser(leaves=settings.trees)
         self._history = lookup.History(settings.lookup_history_tokens if settings.lookup else 0)
         self._notes: WeakKeyDictionary[Job, _Notes] = WeakKeyDictionary()
         self._decision = Decision("no request has run yet", 0.0, 0.0)
-        self._decided_s, self._decided_for = clock(), 0
+        self._decided_s, self._decided_for = time.perf_counter(), 0
         self._order = b""
         self._probed: Job | None = None
         self._least_match = self._lookups = 1
@@ -63,11 +63,10 @@ class Speculator:
         status.speculation_reason = self._decision.reason if settings.k is None else "set by --speculation"
 
     def fixed_k(self, job: Job) -> int | None:
-        params = job.spec.sampling
-        return params.speculation if params.HasField("speculation") else self._settings.k
+        return self._settings.k if job.own_k is None else job.own_k
 
     def tokens_left(self, job: Job) -> int:
-        return min(job.tokens_left, self._status.max_model_len - len(job.sequence.tokens))
+        return min(job.final_length, self._max_length) - len(job.sequence.tokens)
 
     def take(self, job: Job, proposal: Proposal) -> None:
         """Starts a round that came from the pool."""
@@ -85,18 +84,21 @@ class Speculator:
 
     def spend(self, jobs: Collection[Job], base: Work, most: int) -> Mapping[Job, Cut]:
         trees = {job: notes.tree for job in jobs if (notes := self._notes.get(job)) and notes.tree.chain}
-        cuts = spend(trees, self._model.cost, base, self._decision.goodput, most) if trees else {}
+        cuts = spend(trees, self._host.added_to(self._model.cost), base, self._decision.goodput, most) if trees else {}
         for job, cut in cuts.items():
             job.draft = [guess.token for guess in trees[job].chain]
             job.leaves = {depth: trees[job].leaves[depth].token for depth in cut.leaves}
         return cuts
 
     def review(self, jobs: Collection[Job], situation: Situation) -> None:
-        if self._settings.k is None and jobs and self._is_stale(len(jobs), situation):
+        self._host.record(time.thread_time() - self._model.cpu_s, self._status.rounds + self._status.drafted_tokens)
+        if self._settings.k is not None or not self._is_stale(len(jobs), situation):
+            return
+        if jobs := [job for job in jobs if job.tokens_left > 1]:
             prospects = [self._prospect(job) for job in jobs]
             self._decide(prospects, situation)
             index = self._controller.probe(self._decided_s, self._status.busy_s, self._decision, prospects)
-            self._probed = None if index is None else list(jobs)[index]
+            self._probed = None if index is None else jobs[index]
 
     def worth_drafting(self, offers: Collection[Offer], jobs: Collection[Job], situation: Situation) -> set[str]:
         if self._settings.k is not None or not (offers and situation.drafts):
@@ -141,15 +143,17 @@ class Speculator:
 
     def _is_stale(self, requests: int, situation: Situation) -> bool:
         return (
-            self._clock() - self._decided_s >= _DECIDE_EVERY_S * self._pace
+            time.perf_counter() - self._decided_s >= _DECIDE_EVERY_S * self._pace
             or abs(requests - self._decided_for) > _DECIDE_AT_CHANGE * self._decided_for
             or (situation.drafts is None) != (self._decision.drafts is None)
         )
 
     def _decide(self, prospects: list[Prospect], situation: Situation) -> None:
-        now_s, settings, status = self._clock(), self._settings, self._status
+        now_s, settings, status = time.perf_counter(), self._settings, self._status
         self._guesser.fade((now_s - self._decided_s) / (HALF_LIFE_S * self._pace))
-        decision = self._controller.decide(now_s, self._model.cost, situation.drafts, prospects, situation.others)
+        decision = self._controller.decide(
+            now_s, self._host.added_to(self._model.cost), situation.drafts, prospects, situation.others
+        )
         self._decision, self._decided_s, self._decided_for = decision, now_s, len(prospects)
         self._least_match = self._guesser.least_match(max(decision.spare_token_price, LEAST_SURVIVAL))
         order = DraftOrder(ahead=settings.draft_ahead)

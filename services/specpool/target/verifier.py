@@ -91,7 +91,7 @@ class Verifier(Stage[Commit]):
             commit.token_ids.append(token)
             if params.HasField("logprobs"):
                 commit.logprobs.append(token_logprobs(logits[row], token, params.logprobs))
-            if token in params.stop_token_ids:
+            if token in job.stop_ids:
                 commit.finish_reason = FINISH_REASON_STOP
             elif depth + 1 == left:
                 commit.finish_reason = FINISH_REASON_LENGTH

@@ -37,9 +37,16 @@ class Job:
     def of(cls, spec: RequestSpec, tokens: list[int], arrived_ms: int, vocab_size: int) -> "Job":
         return cls(spec, Sequence(tokens, arrived_ms), Sampler(spec.sampling, spec.prompt_length, vocab_size))
 
+    def __post_init__(self) -> None:
+        # Read several times a round, and a message's fields are slow to reach.
+        params = self.spec.sampling
+        self.final_length = self.spec.prompt_length + params.max_tokens
+        self.stop_ids = frozenset(params.stop_token_ids)
+        self.own_k = params.speculation if params.HasField("speculation") else None
+
     @property
     def tokens_left(self) -> int:
-        return self.spec.prompt_length + self.spec.sampling.max_tokens - len(self.sequence.tokens)
+        return self.final_length - len(self.sequence.tokens)
 
 
 @dataclass(frozen=True)

@@ -120,13 +120,14 @@ class Planner(Generic[Outcome]):
 
     def ahead(self) -> list[Job]:
         """Jobs for a pass that nobody has asked for, if it would end before any request comes back."""
-        due_s = self.pooled.due_back_s() if self.status.role == "draft" else {}
-        if not (jobs := self._stage.ahead(due_s)):
+        if self.status.role != "draft":
             return []
-        now_s, pass_s = time.perf_counter(), round_s(self._engine.model.cost, "draft", len(jobs), 1, self._context)
-        if any(abs(when_s - now_s) < pass_s for when_s in due_s.values()):  # those long overdue are not coming
+        now_s, pass_s = time.perf_counter(), round_s(self._engine.model.cost, "draft", 1, 1, self._context)
+        # Those that are long overdue are not coming: their target has stopped asking.
+        due_s = {job: when_s for job, when_s in self.pooled.due_back_s().items() if when_s > now_s - pass_s}
+        if not due_s or min(due_s.values()) < now_s + pass_s:
             return []
-        jobs = [job for job in jobs if due_s[job] > now_s][: self._engine.scheduler.limits.batch_size]
+        jobs = self._stage.ahead(due_s)
         with self._mover.books:
             grow = self._engine.scheduler.blocks.grow
             return [job for job in jobs if grow(job.sequence, len(job.sequence.tokens) + len(job.sequence.guesses) + 1)]
