@@ -4,10 +4,12 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 from specpool.engine.loading import KernelPath, choose_kernels, load_model
 from specpool.engine.model import Segment
 from specpool.engine.native import build
+from specpool.engine.quantize import SLICE_DEPTH, dequantize, quantize
 from specpool.errors import StartupError
 from specpool.models.checkpoint import open_checkpoint
 from specpool.scheduling.blocks import BLOCK_TOKENS, blocks_for
@@ -119,6 +121,13 @@ def test_rounding_activations_for_int8_weights_loses_little(options, path, tiny)
     folder = tiny("qwen2", **options)
     expected = in_one_pass(load(folder, KernelPath("torch", None), "float32", "int8"), prompt(20))
     assert relative_error(in_one_pass(load(folder, path, "float32", "int8"), prompt(20)), expected) < 1e-3
+
+
+def test_a_large_weight_coarsens_only_its_own_slice():
+    weight = torch.linspace(-1, 1, 2 * (SLICE_DEPTH + 40)).view(2, -1)
+    weight[0, 0] = 1000
+    error = (dequantize(*quantize(weight)) - weight).abs()
+    assert error[0, SLICE_DEPTH:].max() < 1 / 250 and error[1].max() < 1 / 250
 
 
 def test_rounding_activations_does_not_hide_a_nan(path, tiny):

@@ -94,11 +94,11 @@ class Packer:
         step = self._padded(_PIECE_VALUES // depth)
         for first in range(0, outputs, step):
             piece = rows("weight", (depth,), first, min(first + step, outputs))
-            if self._stored == torch.int8:
-                piece, scale = quantize(piece)
-                scales.append(scale)
             if padding := -len(piece) % self._panel:
                 piece = torch.cat([piece, piece.new_zeros(padding, depth)])
+            if self._stored == torch.int8:
+                piece, scale = quantize(piece)
+                scales.append(scale.view(-1, self._panel, scale.shape[1]).transpose(1, 2).flatten())
             destination = packed[first * depth : first * depth + piece.numel()]
             if pair := _PAIRS.get(self._stored):
                 piece, destination = piece.view(pair), destination.view(pair)

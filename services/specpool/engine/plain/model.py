@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from specpool.engine.kv import KvStore
 from specpool.engine.model import Logits, Segment
 from specpool.engine.plain import attention
-from specpool.engine.quantize import quantize
+from specpool.engine.quantize import dequantize, quantize
 from specpool.models.checkpoint import Checkpoint
 
 
@@ -70,11 +70,11 @@ class PlainModel:
 class _Int8Linear(torch.nn.Module):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
-        self._values, self._scale = quantize(weight)
+        self._values, self._scales = quantize(weight)
         self._bias = bias
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        product = (torch.nn.functional.linear(x.float(), self._values.float()) * self._scale).to(x.dtype)
+        product = torch.nn.functional.linear(x.float(), dequantize(self._values, self._scales)).to(x.dtype)
         return product if self._bias is None else product + self._bias
 
 

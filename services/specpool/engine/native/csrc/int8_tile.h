@@ -1,7 +1,7 @@
 // The innermost loop for int8 weights: integer products with int16 activations, which are quicker than float ones.
 //
-// Each row's activations have one scale for every kSliceDepth of depth. A slice's integer sum is exact, and slices are
-// added as floats in order of depth, so here too an output does not depend on the tile around it.
+// A row of activations and an output's weights each have one scale for every kSliceDepth of depth. A slice's integer
+// sum is exact, and slices are added as floats in order of depth, so here too an output does not depend on its tile.
 #pragma once
 
 #include <algorithm>
@@ -47,8 +47,11 @@ void multiply_int8_tile(const Tile<int8_t>& tile) {
   const int16_t* x = tile.activations;
   const int8_t* chunk = tile.weights;
   const char* ahead = tile.ahead;
-  const float* scales = tile.scales;
-  for (int first = 0; first < tile.depth; first += kSliceDepth, scales += kRows) {
+  const float *scales = tile.scales, *weight_scales = tile.weight_scales;
+  const int panel_scales = slices_in(tile.depth) * kPanel;  // a tile of several panels covers their whole depth
+  for (int first = 0; first < tile.depth; first += kSliceDepth, scales += kRows, weight_scales += kPanel) {
+    const auto weight_scale = [&](int v) { return weight_scales + v / 2 * panel_scales + v % 2 * kLanes; };
+    UNROLL for (int v = 0; v < 2 * kPanels; ++v) __builtin_prefetch(weight_scale(v));
     Ints sums[kPanels][kRows][2] = {};
     const int8_t* end = chunk + std::min(kSliceDepth, tile.depth - first) * kPanel;
     for (; chunk < end; chunk += kChunk * kPanel, x += kRows * kChunk) {
@@ -71,7 +74,8 @@ void multiply_int8_tile(const Tile<int8_t>& tile) {
       UNROLL for (int r = 0; r < kRows; ++r) {
         float* total = tile.sums + (v / 2 * kRows + r) * kPanel + v % 2 * kLanes;
         const Vec before = tile.resume || first ? load(total) : Vec{};
-        store(total, fma(__builtin_convertvector(sums[v / 2][r][v % 2], Vec), splat(scales[r]), before));
+        const Vec sum = __builtin_convertvector(sums[v / 2][r][v % 2], Vec);
+        store(total, fma(sum, load(weight_scale(v)) * scales[r], before));
       }
     }
   }

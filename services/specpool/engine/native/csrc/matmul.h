@@ -13,11 +13,15 @@ namespace specpool {
 // Matches Matrix in abi.py.
 struct Matrix {
   const void* weights;
-  const float* scale;  // per output, for int8; else null
+  const float* scale;  // for int8, [panel][slice][kPanel]; else null
   const float* bias;   // per output, or null
   int32_t outputs;     // the storage is padded to whole panels
   int32_t depth;
   Format format;
+
+  const float* scale_at(int panel, int k) const {
+    return scale ? scale + (size_t(panel) * slices_in(depth) + k / kSliceDepth) * kPanel : nullptr;
+  }
 };
 
 struct Input {
@@ -50,8 +54,10 @@ inline void read_row(const Matrix& matrix, int row, float* out) {
     constexpr int kRun = std::is_same_v<Weight, Bfloat16> || kInteger<Weight> ? 2 : 1;
     const Weight* first =
         static_cast<const Weight*>(matrix.weights) + size_t(row / kPanel) * kPanel * matrix.depth + row % kPanel * kRun;
-    const float scale = matrix.scale ? matrix.scale[row] : 1.f;
-    for (int k = 0; k < matrix.depth; ++k) out[k] = widen(first[k / kRun * kRun * kPanel + k % kRun]) * scale;
+    for (int k = 0; k < matrix.depth; ++k) {
+      const float scale = kInteger<Weight> ? matrix.scale_at(row / kPanel, k)[row % kPanel] : 1.f;
+      out[k] = widen(first[k / kRun * kRun * kPanel + k % kRun]) * scale;
+    }
   });
 }
 
@@ -64,7 +70,7 @@ class Multiplier {
     const int rows = input.rows, bands = ceil_div(rows, kBandRows);
     for (int band = 0; band < bands; ++band) {
       input.rows = rows * (band + 1) / bands - rows * band / bands;
-      const int slices = ceil_div(matrix.depth, kSliceDepth);
+      const int slices = slices_in(matrix.depth);
       float* scales = scales_.get(input.rows * slices);
       const Product product{matrix, input, mode, out, width, ceil_div(input.rows, kTileRows), slices, scales};
       with_weight_type(matrix.format, [&](auto type) { run<decltype(type)>(product); });
@@ -149,8 +155,9 @@ class Multiplier {
     const size_t panel_size = size_t(product.matrix.depth) * kPanel;
     const Weight* weights = static_cast<const Weight*>(product.matrix.weights) + first * panel_size;
     const char* ahead = reinterpret_cast<const char*>(weights) + kStreamAheadBytes;
-    const Tile<Weight> tile{packed, product.scales, weights, panel_size, product.matrix.depth,
-                            sums,   false,          ahead,   2 * kPanel * sizeof(Weight)};
+    const Tile<Weight> tile{packed,     product.scales,       weights, product.matrix.scale_at(first, 0),
+                            panel_size, product.matrix.depth, sums,    false,
+                            ahead,      2 * kPanel * sizeof(Weight)};
     const int rows = product.input.rows;
     static_assert(kStreamPanels == 3);
     if (count == 1) multiply_tile<1>(rows, tile);
@@ -177,6 +184,7 @@ class Multiplier {
           const Tile<Weight> tile{packed + size_t(row) * depth + k * rows,
                                   product.scales_at(t, k),
                                   here,
+                                  product.matrix.scale_at(first + p, k),
                                   panel_size,
                                   slice,
                                   sums + (p * product.input.rows + row) * kPanel,
@@ -197,7 +205,6 @@ class Multiplier {
       for (int half = 0; half < 2; ++half) {
         const int column = panel * kPanel + half * kLanes;
         Vec v = load(sums + half * kLanes);
-        if (matrix.scale) v *= load(matrix.scale + column);
         if (matrix.bias) v += load(matrix.bias + column);
         halves[half] = v;
         if (product.mode == Output::kSwiglu) continue;

@@ -20,8 +20,9 @@ constexpr bool kInteger = std::is_same_v<Weight, int8_t>;
 // A tile's activations are stored as [depth / kChunk][rows][kChunk], so that one pointer reaches all of its rows.
 constexpr int kChunk = 16;
 constexpr int kTileRows = kRegisters * 3 / 8;
-// A tile starts at a multiple of this depth.
+// A tile starts at a multiple of this depth. It is SLICE_DEPTH in quantize.py.
 constexpr int kSliceDepth = 512;
+constexpr int slices_in(int depth) { return (depth + kSliceDepth - 1) / kSliceDepth; }
 constexpr int kNearBytes = 512;  // how far ahead weights are fetched into L1
 
 #ifdef SPECPOOL_BF16_DOT
@@ -49,6 +50,7 @@ struct Tile {
   const Activation<Weight>* activations;
   const float* scales;  // of int16 activations: [slice][row]
   const Weight* weights;
+  const float* weight_scales;  // of int8 weights: [panel][slice][kPanel]
   size_t panel_size;  // weights from one panel to the next
   int depth;
   float* sums;  // [panel][row][kPanel]
