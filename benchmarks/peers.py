@@ -1,7 +1,10 @@
-"""How each entrant of the race is started. The peers' settings are the fastest that trials on other prompts found."""
+"""How each entrant of the race is started.
+
+The peers' settings are the fastest that trials on other prompts found on two AVX2 cores. Where a token more in a pass
+costs less, as with AVX-512's bf16, longer drafts pay: tune them again before racing there.
+"""
 
 import json
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -57,10 +60,9 @@ def entrants(llama_folder: Path | None, vllm_venv: Path | None) -> dict[str, Ent
             "llama-q8-spec": _llama(llama_folder, "q8_0", alone=lookup, crowded=lookup),
         }
     if vllm_venv:
-        found |= {
-            "vllm-plain": _vllm(vllm_venv),
-            "vllm-spec": _vllm(vllm_venv, {"method": "draft_model", "model": DRAFT, "num_speculative_tokens": 4}),
-        }
+        # On AVX2 each token in vLLM's bf16 pass costs as much as the first, so rare and short drafts lose least.
+        ngram = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_min": 3, "prompt_lookup_max": 4}
+        found |= {"vllm-plain": _vllm(vllm_venv), "vllm-spec": _vllm(vllm_venv, ngram)}
     return {name: found[name] for name in NAMES if name in found}
 
 
@@ -94,9 +96,9 @@ def _vllm(venv: Path, speculation: Mapping[str, object] | None = None) -> Entran
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_CPU_KVCACHE_SPACE": "2",
-        # Left alone, vLLM keeps a core back from the model.
-        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
-        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0))[: usable_cores()])),
+        # The model runs in the engine's own process, on every core. Left alone, vLLM keeps one core back from it.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "OMP_NUM_THREADS": str(usable_cores()),
         "LD_PRELOAD": ":".join(str(library) for library in libraries if library.exists()),
     }
     return lambda _: Launch(tuple(command), environment=environment)

@@ -92,11 +92,13 @@ def main() -> None:
     add("--sampled", type=int, default=4, help="the same at temperature 0.8, for specpool's plain and auto")
     add("--concurrent", type=int, default=8, help="prompts a round for eight clients")
     add("--long", type=int, default=0, help="long prompts a round, for their first token")
-    add("--max-tokens", type=int, default=48, help="of an answer")
-    add("--vllm-limit-s", type=float, default=40, help="for each load, as vLLM's bf16 is slow without AVX-512; 0: none")
+    add("--max-tokens", type=int, default=32, help="of an answer")
+    add("--vllm-limit-s", type=float, default=32, help="for each load, as vLLM's bf16 is slow without AVX-512; 0: none")
     args = parser.parse_args()
     if args.rounds < 1 or args.max_tokens < 2 or min(args.single, args.sampled, args.concurrent, args.long) < 0:
         parser.error("a race needs a round, answers of two tokens or more, and no negative counts")
+    if not args.prompts.is_file():
+        parser.error(f"there is no file at {args.prompts}")
     available = entrants(args.llama, args.vllm)
     if absent := set(args.entrants or ()) - available.keys():
         parser.error(f"--llama or --vllm is needed for {', '.join(sorted(absent))}")

@@ -83,14 +83,13 @@ def _ratios(turns: Sequence[Turn]) -> str:
     for goal in _GOALS:
         ratios, best, missing = [], set(), set()
         for number in {turn.round for turn in turns}:
-            speeds = {
-                t.entrant: t.figures[goal.figure] for t in turns if t.round == number and goal.figure in t.figures
-            }
+            ran = {turn.entrant: turn for turn in turns if turn.round == number and goal.figure in turn.figures}
+            speeds = {name: turn.figures[goal.figure] for name, turn in ran.items()}
             rival = max(speeds.keys() & goal.rivals, key=speeds.__getitem__, default=None)
             missing |= {goal.ours, *goal.rivals} - speeds.keys()
             if rival and goal.ours in speeds:
                 ratios.append(speeds[goal.ours] / speeds[rival])
-                best.add(rival)
+                best.add(rival + (" †" if goal.figure in ran[rival].cut_short else ""))
         if ratios:
             verdict = "met" if statistics.median(ratios) >= goal.least else "missed"
             verdict += f", with figures missing for {', '.join(sorted(missing))}" if missing else ""
