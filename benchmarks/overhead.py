@@ -6,7 +6,8 @@ import sys
 import time
 
 import specpool
-from race import DRAFT, TARGET, server
+from peers import DRAFT, TARGET
+from servers import server
 from specpool.host.ports import free_port
 from specpool_loadgen import workloads
 

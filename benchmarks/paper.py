@@ -3,20 +3,18 @@
 import argparse
 import asyncio
 import json
-import random
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 
 from specpool.models.emulated import Emulation
 from specpool.scheduling.blocks import BLOCK_TOKENS
 from specpool.scheduling.cost import Work
-from specpool_loadgen import workloads
 from specpool_loadgen.arrivals import Schedule
 from specpool_loadgen.drivers import GrpcDriver
 from specpool_loadgen.report import MOST_HOST_CPU, Objectives, Result, summarize
 from specpool_loadgen.rig import Rig
 from specpool_loadgen.runner import run
+from trials import steady_from_the_start
 
 CLIENTS, PROMPT_TOKENS, OUTPUT_TOKENS = 512, 120, 128
 MOST_DRIFT = 0.03
@@ -50,16 +48,6 @@ SYSTEMS = {
     "plain": System("pooled", 0, 4, k=0, target_batch=256, slowdown=8, warmup_s=4.5, duration_s=4),
 }
 BOUNDED = ("pooled 2+2", "pooled 1+3", "pooled 2+2, forced to move")  # by their targets, in full batches
-
-
-def steady_from_the_start(running: int) -> Iterator[workloads.Request]:
-    """The first requests begin part of the way through their answers, as they would be in a steady state."""
-    chance = random.Random(1)
-    for index, request in enumerate(workloads.paper(seed=0)):
-        done = chance.randrange(OUTPUT_TOKENS) if index < running else 0
-        assert isinstance(request.prompt, list)
-        options = {**request.options, "max_tokens": OUTPUT_TOKENS - done, "temperature": 0}
-        yield replace(request, prompt=request.prompt + [32] * done, options=options)
 
 
 def start_workers(rig: Rig, system: System, emulation: Emulation) -> None:

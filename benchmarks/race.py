@@ -14,12 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from loads import Load, Outcome, apply_load
-from peers import AUTO, CLIENTS, DRAFT, NAMES, PLAIN, TARGET, Entrant, entrants
+from peers import AUTO, CLIENTS, NAMES, PLAIN, TARGET, Entrant, entrants
 from servers import ServerError, server
 from spec_bench import LONG_TASKS, SHORT_TASKS, deal_prompts
 from standings import DECODE, FIRST_TOKEN, LONG_FIRST_TOKEN, SAMPLED_DECODE, THROUGHPUT, Turn, standings
-
-__all__ = ["DRAFT", "TARGET", "server"]
 
 WARM_UP, WARM_UP_TOKENS = "Count to ten.", 6
 

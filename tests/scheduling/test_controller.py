@@ -33,7 +33,7 @@ def decide(cost, drafts, requests=1, others=0, request=REQUEST):
 @pytest.mark.parametrize("acceptance", [0.5, 0.73, 0.9])
 def test_on_a_shared_device_k_maximizes_tokens_over_the_sum_of_both_times(requests, acceptance):
     def speed(k):
-        draft_s = round_s(CPU_DRAFTS.cost, "draft", requests, k, 150) + 0.002 if k else 0
+        draft_s = round_s(CPU_DRAFTS.cost, "draft", requests, k, 150) + 0.002 * (0.9 + requests / 10) if k else 0
         return tokens_per_round(acceptance, k) / (round_s(CPU, "target", requests, k, 150) + draft_s)
 
     decision = decide(CPU, replace(CPU_DRAFTS, acceptance=acceptance), requests)
@@ -101,7 +101,7 @@ def test_drafts_that_come_back_late_end_drafting_and_it_is_tried_again_later():
     controller = Controller(32)
     assert controller.decide(0, GPU, FAST_DRAFTS, [REQUEST]).k
     for batch in range(100):
-        controller.observe(absence_s=0.1, passes_s=0.01, batch=batch)
+        controller.observe(absence_s=0.2, batch_s=0.01, passes_s=0.01, batch=batch)
     assert [controller.decide(now_s, GPU, FAST_DRAFTS, [REQUEST]).k > 0 for now_s in (1, 2, 30)] == [False, False, True]
 
 

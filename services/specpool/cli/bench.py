@@ -2,10 +2,10 @@
 
 import asyncio
 import json
-import os
 from argparse import Namespace
 from pathlib import Path
 
+from specpool.cli.values import writable
 from specpool.client.calls import DEFAULT_ADDRESS
 from specpool.errors import SpecpoolError, StartupError
 from specpool_loadgen import workloads
@@ -20,8 +20,7 @@ _RECORDED = ("workload", "prompts", "max_tokens", "ignore_eos", "temperature", "
 
 def bench(args: Namespace) -> None:
     schedule = _schedule(args)
-    if args.output and (Path(args.output).is_dir() or not os.access(Path(args.output).parent, os.W_OK)):
-        raise StartupError(f"cannot write {args.output}")
+    output = writable(args.output) if args.output else None
     if args.prompts:
         requests = workloads.repeating(read_prompts(Path(args.prompts)))
     else:
@@ -39,8 +38,8 @@ def bench(args: Namespace) -> None:
 
     text = json.dumps(result, indent=2)
     print(text if args.json else table(result))
-    if args.output:
-        Path(args.output).write_text(text + "\n")
+    if output:
+        output.write_text(text + "\n")
     if result["errors"] and not result["completed"]:
         raise SpecpoolError(f"every request failed: {next(iter(result['error_messages']))}")
 

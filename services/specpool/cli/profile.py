@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from specpool.cli.engine_settings import engine_settings
+from specpool.cli.values import writable
 from specpool.errors import StartupError
 from specpool.host.resources import usable_cores
 from specpool.models.emulated import is_emulated
@@ -27,9 +28,7 @@ _NOTES = [
 def profile(args: Namespace) -> None:
     if is_emulated(args.target) or is_emulated(args.draft or ""):
         raise StartupError("an emulated device has nothing to measure; give real models")
-    output = Path(args.output)
-    if output.is_dir() or not os.access(output.parent, os.W_OK):
-        raise StartupError(f"cannot write {output}")
+    output = writable(args.output)
     target, form = _measure("target", engine_settings(args, "target", args.target))
     draft = None
     if args.draft:

@@ -8,25 +8,20 @@ import signal
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable
 
 from specpool.cli import local_redis
 from specpool.cli.parser import TECHNIQUES
 from specpool.cli.preflight import Launch, preflight
 from specpool.cli.supervisor import Supervisor
 from specpool.client.sync import Client
-from specpool.errors import SpecpoolError, StartupError
 from specpool.host.ports import join_address, reachable_host
 from specpool.host.resources import usable_cores
 from specpool.models.checkpoint import Checkpoint
 from specpool.models.emulated import is_emulated
-from specpool.pool.scripts import PoolAddress, check_redis
 
 logger = logging.getLogger(__name__)
 
-_CHECK_S = 0.1
-_PROGRESS_S = 15
-_REDIS_START_S = 30
+_CHECK_S = 0.2
 _WORKERS_START_S = 3600
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -42,18 +37,16 @@ def serve(args: Namespace) -> None:
     with contextlib.suppress(KeyboardInterrupt), Supervisor() as supervisor:
         redis_url = args.redis_url
         if redis_program:
-            command, redis_url = local_redis.private_server(redis_program, supervisor.folder)
-            supervisor.start("Redis server", command)
-            _wait(supervisor, "Redis", _REDIS_START_S, lambda: _require_redis(PoolAddress(redis_url)))
+            redis_url = supervisor.start_redis(redis_program)
         _start_pool(supervisor, args, launch, redis_url)
 
         grpc_address = join_address(reachable_host(args.host), launch.grpc_port)
         with Client(grpc_address) as client:
-            _wait(supervisor, "the workers to load", _WORKERS_START_S, lambda: client.status().ready)
+            supervisor.wait_for("the workers to load", _WORKERS_START_S, lambda: client.status().ready)
         http_address = join_address(reachable_host(args.host), launch.http_port)
         logger.info("ready: OpenAI API at http://%s/v1, gRPC at %s; Ctrl-C stops", http_address, grpc_address)
         while True:
-            time.sleep(2 * _CHECK_S)
+            time.sleep(_CHECK_S)
             supervisor.restart_the_dead()
     logger.info("stopped")
 
@@ -90,25 +83,6 @@ def _start_pool(supervisor: Supervisor, args: Namespace, launch: Launch, redis_u
 def _source(model: str, checkpoint: Checkpoint) -> str:
     """The folder rather than a hub name, so that every process loads the same revision."""
     return model if is_emulated(model) else str(checkpoint.folder)
-
-
-def _wait(supervisor: Supervisor, what: str, timeout_s: float, is_ready: Callable[[], bool]) -> None:
-    started_s = reported_s = time.monotonic()
-    while time.monotonic() - started_s < timeout_s:
-        supervisor.require_all_running()
-        with contextlib.suppress(SpecpoolError):
-            if is_ready():
-                return
-        if time.monotonic() - reported_s > _PROGRESS_S:
-            reported_s = time.monotonic()
-            logger.info("waiting for %s (%.0f s)", what, reported_s - started_s)
-        time.sleep(_CHECK_S)
-    raise StartupError(f"gave up waiting for {what} after {timeout_s} s")
-
-
-def _require_redis(address: PoolAddress) -> bool:
-    check_redis(address)
-    return True
 
 
 def _interrupt(number: int, frame: object) -> None:

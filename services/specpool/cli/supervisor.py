@@ -7,16 +7,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from specpool.cli import janitor
-from specpool.errors import StartupError
+from specpool.cli import janitor, local_redis
+from specpool.errors import SpecpoolError, StartupError
+from specpool.pool.scripts import PoolAddress, check_redis
 
 logger = logging.getLogger(__name__)
 
+_REDIS, _REDIS_START_S = "Redis server", 30
+_CHECK_S, _PROGRESS_S = 0.1, 15
 _STOP_GRACE_S = 3.0
 _CRASH_LIMIT, _CRASH_WINDOW_S = 3, 60.0
 _LONGEST_TEMP_PATH = 70  # a Unix socket's whole path must fit in about 100 bytes
@@ -51,7 +54,32 @@ class Supervisor:
     def start(self, name: str, command: list[str], environment: Mapping[str, str] | None = None) -> None:
         self._children.append(_Child(name, command, environment, self._spawn(command, environment)))
 
-    def require_all_running(self) -> None:
+    def start_redis(self, program: str) -> str:
+        """Returns its URL once it answers."""
+        command, url = local_redis.private_server(program, self.folder)
+        self.start(_REDIS, command)
+
+        def answers() -> bool:
+            check_redis(PoolAddress(url))
+            return True
+
+        self.wait_for("Redis", _REDIS_START_S, answers)
+        return url
+
+    def wait_for(self, what: str, timeout_s: float, is_ready: Callable[[], bool]) -> None:
+        started_s = reported_s = time.monotonic()
+        while time.monotonic() - started_s < timeout_s:
+            self._require_all_running()
+            with contextlib.suppress(SpecpoolError):
+                if is_ready():
+                    return
+            if time.monotonic() - reported_s > _PROGRESS_S:
+                reported_s = time.monotonic()
+                logger.info("waiting for %s (%.0f s)", what, reported_s - started_s)
+            time.sleep(_CHECK_S)
+        raise StartupError(f"gave up waiting for {what} after {timeout_s} s")
+
+    def _require_all_running(self) -> None:
         for child in self._children:
             if child.process.poll() is not None:
                 raise StartupError(f"{child.ending()} while starting; any message of its own is above")
@@ -72,7 +100,7 @@ class Supervisor:
     def __exit__(self, *exception: object) -> None:
         # Redis goes last, so that the others can leave the pool.
         for last in (False, True):
-            processes = [child.process for child in self._children if (child.name == "Redis server") == last]
+            processes = [child.process for child in self._children if (child.name == _REDIS) == last]
             deadline_s = time.monotonic() + _STOP_GRACE_S
             for process in processes:
                 process.terminate()

@@ -1,10 +1,13 @@
 """Parsers for the values of flags."""
 
 import math
+import os
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
+from pathlib import Path
 
+from specpool.errors import StartupError
 from specpool.limits import MAX_SPECULATION
 
 
@@ -52,6 +55,14 @@ def speculation(text: str) -> int | str:
     if re.fullmatch(r"[0-9]+", text) and int(text) <= MAX_SPECULATION:
         return int(text)
     raise ArgumentTypeError(f"expected auto, off, or a number from 0 to {MAX_SPECULATION}, not {text!r}")
+
+
+def writable(text: str) -> Path:
+    """Checked before a long run, so that its result is not lost."""
+    path = Path(text)
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise StartupError(f"cannot write {path}")
+    return path
 
 
 def logit_bias(text: str) -> tuple[int, float]:

@@ -37,7 +37,7 @@ class Chain:
         for link in links:
             self.extend(link)
 
-    def proposal(self, k: int, passes_s: float) -> Proposal:
+    def proposal(self, k: int, batch_s: float, passes_s: float) -> Proposal:
         links = self.links[:k]
         return Proposal(
             start=self.start,
@@ -48,6 +48,7 @@ class Chain:
             runner_up_shares=[link.choice.runner_up_share for link in links],
             hits=self.record.hits,
             trials=self.record.trials,
+            batch_s=batch_s,
             passes_s=passes_s,
         )
 

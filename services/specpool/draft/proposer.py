@@ -50,7 +50,7 @@ class Proposer(Stage[Draft]):
         return max(min(job.k, self._status.max_model_len - len(job.sequence.tokens)) - 1, 0)
 
     def run(self, batch: Sequence[tuple[Job, Slot]], counters: WorkerStatus) -> dict[Job, Draft]:
-        started_s, drafts = self._model.busy_s, dict[Job, Draft]()
+        started_s, passes_before_s, drafts = time.perf_counter(), self._model.busy_s, dict[Job, Draft]()
         most = {job: slot.lookahead + 1 if job.k else 0 for job, slot in batch if slot.catches_up}
         catching_up = {}
         for job, slot in batch:
@@ -69,8 +69,9 @@ class Proposer(Stage[Draft]):
             self.passes, catching_up = self.passes + 1, {}
             active = [job for job in segments if most.get(job) and job not in drafts]
 
+        batch_s, passes_s = time.perf_counter() - started_s, self._model.busy_s - passes_before_s
         for job in most.keys() - drafts.keys():
-            proposal = drafts[job] = self._chain(job).proposal(job.k, self._model.busy_s - started_s)
+            proposal = drafts[job] = self._chain(job).proposal(job.k, batch_s, passes_s)
             counters.rounds += bool(job.k)
             counters.drafted_tokens += len(proposal.token_ids)
         return drafts

@@ -19,8 +19,9 @@ _IDLE_PROBE_SHARE = 0.1
 _PROBE_GAP_S = 0.25
 _LEAST_PROBE_TOKENS = 8
 _LEAST_EXPECTED_TOKENS = 128
-_STRETCH_RATE, _MOST_STRETCH_STEP = 0.1, 1.5
-_STRETCH_HALF_LIFE_S = 10.0
+_DELAY_RATE, _MOST_DELAY_STEP = 0.15, 1.6
+_DELAY_HALF_LIFE_S = 20.0
+_DOUBLING_REQUESTS = 10  # so many more make a handover twice as long
 
 
 def expected_tokens(generated: int, tokens_left: int) -> int:
@@ -78,7 +79,7 @@ class Controller:
         self._batch_size = batch_size
         self._pace = pace
         self._drafting = False
-        self._stretch = 1.0
+        self._stretch, self._handover_s, self._requests = 1.0, HANDOVER_S, 1  # the handover of a lone request
         self._observed_batch = -1
         self._decided_s: float | None = None
         self._probed_s = -math.inf
@@ -88,10 +89,12 @@ class Controller:
         self, now_s: float, cost: CostModel, drafts: Drafts | None, requests: Sequence[Prospect], others: int = 0
     ) -> Decision:
         """`others` is how many requests the pool's other targets hold."""
-        if not self._drafting and self._decided_s is not None:  # nothing measures it now, and the queue may be gone
-            self._stretch **= 0.5 ** ((now_s - self._decided_s) / (_STRETCH_HALF_LIFE_S * self._pace))
+        if not self._drafting and self._decided_s is not None:  # nothing measures them now, and a queue may be gone
+            kept = 0.5 ** ((now_s - self._decided_s) / (_DELAY_HALF_LIFE_S * self._pace))
+            self._stretch **= kept
+            self._handover_s = HANDOVER_S * (self._handover_s / HANDOVER_S) ** kept
         decision = self._choose(cost, drafts, requests, others)
-        self._drafting, self._decided_s = decision.k > 0, now_s
+        self._drafting, self._decided_s, self._requests = decision.k > 0, now_s, len(requests)
         return decision
 
     def _choose(self, cost: CostModel, drafts: Drafts | None, requests: Sequence[Prospect], others: int) -> Decision:
@@ -106,6 +109,7 @@ class Controller:
             pool_share=count / (count + others),
             prompt_tokens_per_token=(length - generated) / (generated + sum(r.expected_tokens for r in requests) or 1),
             stretch=self._stretch,
+            handover_s=self._handover_s * self._handover_scale(count),
         )
         goodput = scene.goodput(0)
         plain = Decision("no draft worker is live", goodput, goodput * scene.spare_token_s(), drafts=drafts)
@@ -123,14 +127,12 @@ class Controller:
         reason = "no request has enough tokens left to repay the draft's catching up"
         return replace(plain, reason=reason, speedup=decision.speedup, acceptance=decision.acceptance)
 
-    def observe(self, absence_s: float, passes_s: float, batch: int) -> None:
-        """A draft came back after `absence_s`, of which its passes took `passes_s`. One counts for each batch."""
-        if batch == self._observed_batch:
-            return
-        self._observed_batch = batch
-        surprise = absence_s / (self._stretch * passes_s + HANDOVER_S)
-        step = min(max(surprise, 1 / _MOST_STRETCH_STEP), _MOST_STRETCH_STEP) ** _STRETCH_RATE
-        self._stretch = max(self._stretch * step, 1.0)
+    def observe(self, absence_s: float, batch_s: float, passes_s: float, batch: int) -> None:
+        """A draft was away for `absence_s`, with the times in its Proposal. One counts for each of our batches."""
+        if batch != self._observed_batch:
+            self._observed_batch = batch
+            self._stretch = _towards(self._stretch, batch_s / passes_s)
+            self._handover_s = _towards(self._handover_s, (absence_s - batch_s) / self._handover_scale(self._requests))
 
     def probe(self, now_s: float, busy_s: float, decision: Decision, requests: Sequence[Prospect]) -> int | None:
         """The index of a request to show to a draft worker, if one is due. No target waits for a probe."""
@@ -152,6 +154,9 @@ class Controller:
             return None
         self._probed_s, self._probed_busy_s = now_s, busy_s
         return min(bargains)[2]
+
+    def _handover_scale(self, requests: int) -> float:
+        return 1 + (min(requests, self._batch_size) - 1) / _DOUBLING_REQUESTS
 
     def _weigh(self, scene: Scene, drafts: Drafts, requests: Sequence[Prospect], plain: Decision) -> Decision:
         acceptance = fmean(request_acceptance(r.hits, r.trials, drafts.acceptance) for r in requests)
@@ -180,3 +185,8 @@ class Controller:
             saving_s=(1 / plain.goodput - 1 / goodput) * scene.requests / scene.drafted,
             wait_s=scene.absence_s(len(prices.token)) + worth_s,
         )
+
+
+def _towards(value: float, seen: float) -> float:
+    """Steps are bounded, so this follows the median, and a stall or a prefill hardly moves it."""
+    return float(value * min(max(seen / value, 1 / _MOST_DELAY_STEP), _MOST_DELAY_STEP) ** _DELAY_RATE)

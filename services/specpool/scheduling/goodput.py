@@ -10,8 +10,9 @@ from specpool.scheduling.budget import Prices
 from specpool.scheduling.cost import CostModel, Work, round_s
 from specpool.scheduling.placement import Load
 
-HANDOVER_S = 0.002  # two trips through the pool
+HANDOVER_S = 0.002  # two trips through the pool, until they have been timed
 _HOPELESS_PRICE = 0.97
+_UNEVEN = 1.15  # groups that no batch size has shaped are seldom equal, and a device idles for the difference
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,13 @@ class Scene:
     acceptance: float = 0.0  # the mean over those
     pool_share: float = 1.0  # this target's share of the pool's requests
     prompt_tokens_per_token: float = 0.0
-    stretch: float = 1.0  # how much longer a draft is away than its passes take
+    stretch: float = 1.0  # how much longer a draft's batch takes than its passes
+    handover_s: float = HANDOVER_S  # the rest of the time that it is away: the pool, and any queue
 
     def goodput(self, k: int) -> float:
-        return self._tokens(k) / self._lap_s(k, k)
+        groups = self._groups(k)
+        by_chance = groups > max(self.requests / self.batch_size, 1)
+        return self._tokens(k) / self._lap_s(groups, k, k) / (_UNEVEN if by_chance else 1)
 
     def best_k(self) -> int:
         """From 1 up; the caller compares it with plain decoding. A cost curve has steps, so look past a dip."""
@@ -66,10 +70,11 @@ class Scene:
         """For a target that runs at `k`. They end where even a sure token would not pay."""
         assert self.drafts
         rate, cost = self.goodput(k) / self.drafted, self.drafts.cost
+        groups = self._groups(k)
         fixed = min(self._passes_s(cost, 1, 1) / self._passes_s(cost, self._requests_per_draft(), 1), 1)
-        token, whole_pass, last_s = [], [], self._lap_s(0, 0)
-        for depth in range(1, MAX_SPECULATION + 1):
-            verified_s, drafted_s = self._lap_s(depth - 1, depth), self._lap_s(depth, depth)
+        token, whole_pass, last_s = [], [], self._lap_s(groups, 0, 0)
+        for depth in range(1, min(2 * k + 2, MAX_SPECULATION) + 1):
+            verified_s, drafted_s = self._lap_s(groups, depth - 1, depth), self._lap_s(groups, depth, depth)
             token.append(rate * (verified_s - last_s + (1 - fixed) * (drafted_s - verified_s)))
             whole_pass.append(rate * fixed * (drafted_s - verified_s))
             last_s = drafted_s
@@ -85,28 +90,31 @@ class Scene:
     def absence_s(self, k: int, groups: float = 1) -> float:
         assert self.drafts
         batch = min(self._requests_per_draft() / groups, self.drafts.batch_size)
-        return self.stretch * self._passes_s(self.drafts.cost, batch, k) + HANDOVER_S
+        return self.stretch * self._passes_s(self.drafts.cost, batch, k) + self.handover_s
 
     def _tokens(self, k: int) -> float:
         return self.requests + self.drafted * (tokens_per_round(self.acceptance, k) - 1)
 
-    def _lap_s(self, passes: int, k: int) -> float:
-        """The time for every request to have one round, of so many draft passes and `k` verified guesses."""
+    def _groups(self, k: int) -> float:
+        """The requests travel together, or in groups that keep both devices busy. Workers linger for the quicker."""
         batches = max(self.requests / self.batch_size, 1)
-        if not (passes and self.drafts):
-            return batches * self._batch_s(batches, k)
-        if self.drafts.shares_device:
-            return batches * (self._batch_s(batches, k) + self.absence_s(passes, batches))
-        # The requests travel together, or in groups that keep both devices busy. Workers linger for the quicker.
-        splits = {batches, max(batches, min(self.requests, 2))}
-        return min(self._pipelined_lap_s(self.drafts, groups, passes, k) for groups in splits)
+        if not (k and self.drafts) or self.drafts.shares_device or self.requests < 2 or batches >= 2:
+            return batches
+        return 2 if self._lap_s(2, k, k) * _UNEVEN < self._lap_s(batches, k, k) else batches
 
-    def _pipelined_lap_s(self, drafts: Drafts, groups: float, passes: int, k: int) -> float:
-        batch_s, held = self._batch_s(groups, k), self._requests_per_draft()
+    def _lap_s(self, groups: float, passes: int, k: int) -> float:
+        """The time for every request to have one round, of so many draft passes and `k` verified guesses."""
+        batch_s, drafts = self._batch_s(groups, k), self.drafts
+        if not (passes and drafts):
+            return groups * batch_s
+        if drafts.shares_device:
+            return groups * (batch_s + self.absence_s(passes, groups))
+        held = self._requests_per_draft()
         turns = max(held / drafts.batch_size, min(groups, 2))
-        prompt_tokens = self.prompt_tokens_per_token * self._tokens(k)
-        prefill_s = drafts.cost.prefill_s(0, 1) * held / self.requests - self.cost.prefill_s(0, 1)
-        draft_s = turns * self._passes_s(drafts.cost, held / turns, passes) + prompt_tokens * prefill_s
+        # Prompts take the drafts' time too, and give them time while they take the target's.
+        prompt_token_s = drafts.cost.prefill_s(0, 1) * held / self.requests - self.cost.prefill_s(0, 1)
+        draft_s = turns * self._passes_s(drafts.cost, held / turns, passes)
+        draft_s += prompt_token_s * self.prompt_tokens_per_token * self._tokens(k)
         return max(groups * batch_s, draft_s, batch_s + self.absence_s(passes, groups))
 
     def _batch_s(self, groups: float, k: int) -> float:

@@ -57,7 +57,7 @@ NO_TREE = Tree([], {})
 
 class Guesser:
     def __init__(self, *, leaves: bool) -> None:
-        self._leaves = leaves
+        self.leaves = leaves
         self._calibrations = [Calibration() for _ in Source]
 
     def grow(self, text: str, hints: Sequence[Hint], look_up: Callable[[str], Match | None], depth: int) -> Tree:
@@ -68,12 +68,13 @@ class Guesser:
             match = match or look_up(text)
             if not (hint or match):
                 break
-            best, *rest = sorted(self._guesses(hint, match), reverse=True)
-            if hint and hint.runner_up is not None and all(guess.token != hint.runner_up for guess in (best, *rest)):
-                unclaimed = max(1 - best.chance - sum(guess.chance for guess in rest), 0)
-                rest.append(self._guess(hint.runner_up, Source.RUNNER_UP, unclaimed * hint.runner_up_share))
-            if rest and self._leaves:
-                tree.leaves[index] = max(rest)
+            best, *rest = self._guesses(hint, match)
+            if self.leaves:
+                if hint and hint.runner_up is not None and all(g.token != hint.runner_up for g in (best, *rest)):
+                    unclaimed = max(1 - best.chance - sum(guess.chance for guess in rest), 0)
+                    rest.append(self._guess(hint.runner_up, Source.RUNNER_UP, unclaimed * hint.runner_up_share))
+                if rest:
+                    tree.leaves[index] = max(rest)
             tree.chain.append(best)
             survival *= best.chance
             if survival < LEAST_SURVIVAL:  # the guess stays, to be tested, so that a source can redeem itself
@@ -87,7 +88,7 @@ class Guesser:
         """From the tokens that really came. These test a guess whether or not the target spent anything on it."""
         for depth, (guess, token) in enumerate(zip(tree.chain, tokens, strict=False)):
             for tested in (guess, tree.leaves.get(depth)):
-                if tested:
+                if tested and tested.source != Source.MODEL:  # which the draft worker has calibrated
                     self._calibrations[tested.source].add(tested.token == token, tested.confidence)
             if guess.token != token:
                 break
@@ -104,6 +105,7 @@ class Guesser:
         return next(worthy, LONGEST_MATCH + 1)
 
     def _guesses(self, hint: Hint | None, match: Match | None) -> list[Guess]:
+        """Likeliest first."""
         if not match:
             return [Guess(hint.chance, hint.token, Source.MODEL, hint.chance)] if hint else []
         found = self._guess(
@@ -117,10 +119,8 @@ class Guesser:
         either = 1 - hint.chance * found.chance
         backing = hint.runner_up_share if hint.runner_up == found.token else 0.0
         against = (1 - hint.chance) * (1 - (1 - found.chance) * (1 - backing))
-        return [
-            self._guess(hint.token, Source.MODEL_AGAINST_LOOKUP, hint.chance * (1 - found.chance) / either),
-            self._guess(found.token, Source.LOOKUP_AGAINST_MODEL, against / either),
-        ]
+        model = self._guess(hint.token, Source.MODEL_AGAINST_LOOKUP, hint.chance * (1 - found.chance) / either)
+        return sorted([model, self._guess(found.token, Source.LOOKUP_AGAINST_MODEL, against / either)], reverse=True)
 
     def _guess(self, token: int, source: Source, confidence: float) -> Guess:
         return Guess(self._calibrations[source].chance(confidence), token, source, confidence)

@@ -22,6 +22,7 @@ from specpool.worker.job import Job, Situation
 
 _DECIDE_EVERY_S = 0.2
 _DECIDE_AT_CHANGE = 0.1  # in the number of requests
+_MOST_LEAF_PRICE = 0.2  # few second choices are likelier, so above it they are not worth listing
 _EXPLORE_EVERY = 32  # lookups; matches that are too short to pay must still be tested now and then
 
 
@@ -79,7 +80,7 @@ class Speculator:
         shared = self._decision.drafts and self._decision.drafts.shares_device
         undisturbed = notes.asked_in_batch == self._status.batches or not shared
         if undisturbed and proposal.start == len(job.sequence.tokens) and proposal.passes_s and job.absence_s:
-            self._controller.observe(job.absence_s, proposal.passes_s, self._status.batches)
+            self._controller.observe(job.absence_s, proposal.batch_s, proposal.passes_s, self._status.batches)
         self._grow(job, notes)
 
     def spend(self, jobs: Collection[Job], base: Work, most: int) -> Mapping[Job, Cut]:
@@ -155,7 +156,9 @@ class Speculator:
             now_s, self._host.added_to(self._model.cost), situation.drafts, prospects, situation.others
         )
         self._decision, self._decided_s, self._decided_for = decision, now_s, len(prospects)
-        self._least_match = self._guesser.least_match(max(decision.spare_token_price, LEAST_SURVIVAL))
+        price = max(decision.spare_token_price, *decision.prices.token[:1], LEAST_SURVIVAL)
+        self._least_match = self._guesser.least_match(price)
+        self._guesser.leaves = settings.trees and price < _MOST_LEAF_PRICE
         order = DraftOrder(ahead=settings.draft_ahead)
         if settings.confidence:
             order.token_prices[:], order.pass_prices[:] = decision.prices.token, decision.prices.whole_pass

@@ -272,13 +272,15 @@ class Proposal(_message.Message):
     RUNNER_UP_SHARES_FIELD_NUMBER: _builtins.int
     HITS_FIELD_NUMBER: _builtins.int
     TRIALS_FIELD_NUMBER: _builtins.int
+    BATCH_S_FIELD_NUMBER: _builtins.int
     PASSES_S_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     hits: _builtins.float
     """How the draft's recent guesses for this request have fared. Older ones count for less."""
     trials: _builtins.float
+    batch_s: _builtins.float
+    """The time that the batch took, and how much of that was forward passes."""
     passes_s: _builtins.float
-    """The time that the batch spent in forward passes."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -306,11 +308,12 @@ class Proposal(_message.Message):
         runner_up_shares: _abc.Iterable[_builtins.float] | None = ...,
         hits: _builtins.float = ...,
         trials: _builtins.float = ...,
+        batch_s: _builtins.float = ...,
         passes_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chances", b"chances", "confidences", b"confidences", "hits", b"hits", "passes_s", b"passes_s", "runner_up_ids", b"runner_up_ids", "runner_up_shares", b"runner_up_shares", "start", b"start", "token_ids", b"token_ids", "trials", b"trials"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_s", b"batch_s", "chances", b"chances", "confidences", b"confidences", "hits", b"hits", "passes_s", b"passes_s", "runner_up_ids", b"runner_up_ids", "runner_up_shares", b"runner_up_shares", "start", b"start", "token_ids", b"token_ids", "trials", b"trials"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -37,7 +37,6 @@ class Planner(Generic[Outcome]):
         self._published_s = self._drafts_read_s = -math.inf
         self._outlook_s = _OUTLOOK_S * max(engine.status.emulated_slowdown, 1)
         self._due_s = 0.0  # until when the next exchange may block
-        self._idle_since_s = 0.0
         self._linger_until_s: float | None = None
         self._engine = engine
         self._stage = stage
@@ -110,7 +109,7 @@ class Planner(Generic[Outcome]):
         if ready and 0 < len(due_s) <= self._engine.scheduler.limits.batch_size - ready:
             cost, role = self._engine.model.cost, self.status.role
             saving_s = merge_saving_s(cost, role, ready, len(due_s), self._k, self._context)
-            until_s = self._idle_since_s + saving_s
+            until_s = self._linger_until_s or now_s + saving_s
             coming = [when_s for when_s in due_s if when_s > now_s - saving_s]  # the rest are overdue
             if coming and max(now_s + _LEAST_LINGER_S, *coming) < until_s:
                 self._linger_until_s = until_s
@@ -133,7 +132,7 @@ class Planner(Generic[Outcome]):
             return [job for job in jobs if grow(job.sequence, len(job.sequence.tokens) + len(job.sequence.guesses) + 1)]
 
     def settle(self, outcomes: Mapping[Job, Outcome], preempted: list[Sequence]) -> None:
-        self._idle_since_s, resident = time.perf_counter(), len(self._engine.scheduler.resident)
+        resident = len(self._engine.scheduler.resident)
         self.pooled.settle(outcomes, self.situation)
         self.direct.settle(outcomes, preempted)
         if len(self._engine.scheduler.resident) < resident:
