@@ -27,12 +27,14 @@ class Case:
     techniques: Sequence[str]
     pairs: int
     tasks: tuple[str, ...] = ()  # of Spec-Bench
+    temperature: float = 0
     flags: dict[str, object] = field(default_factory=dict)
 
 
 CASES = {
+    "greedy": Case(TARGET, DRAFT, ("speculation",), 8, SHORT_TASKS),
+    "sampled": Case(TARGET, DRAFT, ("speculation",), 8, SHORT_TASKS, temperature=0.8),
     "short": Case(TARGET, DRAFT, ("confidence", "lookup", "trees"), 12, SHORT_TASKS),
-    "long": Case(TARGET, DRAFT, ("lookup",), 4, LONG_TASKS),
     "long-no-draft": Case(TARGET, None, ("lookup",), 4, LONG_TASKS),
     "emulated": Case(GPU, GPU, ("trees", "draft_ahead"), 16, flags={"lookup": "off"}),
 }
@@ -46,7 +48,8 @@ def measure(case: Case, requests: list[workloads.Request]) -> dict[str, object]:
             send(rig, workloads.chat(seed=0), Schedule(clients=1, requests=1), max_tokens=32)
 
         def turn(name: str, index: int) -> float:
-            return decode_speed(send(rigs[name], iter([requests[index]]), Schedule(clients=1, requests=1))[0])
+            options = {"temperature": case.temperature, "seed": index}
+            return decode_speed(send(rigs[name], iter([requests[index]]), Schedule(clients=1), **options)[0])
 
         speeds = take_turns(list(rigs), turn, len(requests))
     return {

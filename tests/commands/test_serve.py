@@ -76,7 +76,7 @@ def test_serve_runs_a_private_pool_restarts_a_dead_worker_and_stops_on_ctrl_c(ti
         assert not any("libtorch" in region.path for region in gateway.memory_maps())
 
         with specpool.Client(address) as client:
-            before = client.generate("the fox", seed=1, max_tokens=30)
+            before = client.generate("the fox", seed=1, max_tokens=30, speculation=4)
             assert before.speculation.accepted_tokens > 0
             os.kill(target["pid"], signal.SIGKILL)
             assert client.generate("the fox", seed=1, max_tokens=30).token_ids == before.token_ids

@@ -107,7 +107,7 @@ def test_a_measured_profile_can_be_emulated(tiny, tmp_path, deploy):
     assert command.wait() == 0, command.log
     profile = read_profile(output)
     assert (profile.basis, profile.target.kv_bytes_per_token) == ("measured", 2 * 2 * 2 * 16 * 2)
-    assert list(profile.target.pass_ms_by_tokens) == [2**power for power in range(9)]
+    assert list(profile.target.pass_ms_by_tokens) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256]
 
     pool = deploy(f"emulated:{output}")
     pool.add_target()

@@ -67,7 +67,7 @@ def test_a_run_that_cannot_work_says_why(flags, cause, pool, tmp_path):
 def test_a_partnered_draft_serves_only_its_own_target(tmp_path):
     with Rig(DEVICE) as rig:
         for _ in range(2):
-            rig.add("target", "pinned", max_active_requests=4, draft_wait=0.1)
+            rig.add("target", "pinned", max_active_requests=4, speculation=4, draft_wait=0.1)
         lucky, other = rig.workers("target")
         rig.add("draft", f"partnered:{lucky.id}")
         rig.workers("draft")
