@@ -51,7 +51,7 @@ def compare(clients: int, plain: Rig, drafts: dict[str, list[Rig]], pairs: int) 
     screened = {}
     for name, (auto, *fixed) in drafts.items():
         # Each further guess of a useless draft only costs more, as it does in a pass that is already full.
-        ks = (1,) if name == "useless" else FIXED_KS if clients < 16 else (1, 4)
+        ks = (1,) if name == "useless" else FIXED_KS if clients < 16 else (1, 2, 4)
         gains = screened[name] = screen(clients, fixed[0], ks)
         best = sorted((k for k in gains if gains[k] >= OUTCLASSED), key=gains.__getitem__, reverse=True)
         for k, rig in zip(best, fixed, strict=False):
@@ -83,7 +83,8 @@ def main() -> None:
 
         plain = start(None, speculation="off")
         drafts = {
-            "good": [start(DRAFT), start(DRAFT, draft_wait=10), start(DRAFT, draft_wait=10)],
+            # Questions come again under other numbers, so `auto` must not remember its answers.
+            "good": [start(DRAFT, lookup_history=0), start(DRAFT, draft_wait=10), start(DRAFT, draft_wait=10)],
             "useless": [start(useless, lookup="off"), start(useless, draft_wait=10)],
         }
         for clients in args.clients:

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import specpool
 from specpool.models.emulated import Emulation
+from specpool.models.profile import Profile
 from specpool_loadgen.arrivals import Schedule
 from specpool_loadgen.drivers import GrpcDriver
 from specpool_loadgen.runner import run
 from trials import pool, steady_from_the_start
 
-# Clients and acceptance. Each differs from the last in one of the two.
-PHASES = ((2, 0.9), (256, 0.9), (2, 0.9), (2, 0.1), (2, 0.9), (32, 0.9), (32, 0.1), (32, 0.9))
+# Clients, and the acceptances that they meet while they run.
+LOADS = ((2, (0.9, 0.05, 0.9)), (256, (0.9,)), (32, (0.9, 0.05, 0.9)))
 PHASE_S, FINAL_S, SAMPLE_S = 10.0, 4.0, 0.1
 SMOOTHING = 5  # samples
 
@@ -32,16 +33,26 @@ def settling(ks: list[tuple[float, int]]) -> dict[str, float]:
     return {"final_k": final, "settled_s": round(settled_s, 1)}
 
 
-async def watch(address: str, clients: int, seed: int, slowdown: float) -> list[tuple[float, int]]:
-    schedule = Schedule(clients=clients, duration_s=PHASE_S, drain=False)
-    load = asyncio.create_task(run(GrpcDriver(address), steady_from_the_start(clients, seed), schedule, None))
+async def watch(address: str, slowdown: float) -> list[tuple[float, int]]:
     started_s, ks = time.perf_counter(), []
     async with specpool.AsyncClient(address) as client:
         while (when_s := (time.perf_counter() - started_s) / slowdown) < PHASE_S:
             ks += [(when_s, w.speculation_k) for w in (await client.status()).workers if w.role == "target"]
             await asyncio.sleep(SAMPLE_S * slowdown)
-    await load
     return ks
+
+
+async def step_through(address: str, slowdown: float, profile: Profile, file: Path) -> None:
+    for seed, (clients, acceptances) in enumerate(LOADS):
+        schedule = Schedule(clients=clients, duration_s=PHASE_S * len(acceptances), drain=False)
+        load = asyncio.create_task(run(GrpcDriver(address), steady_from_the_start(clients, seed), schedule, None))
+        for acceptance in acceptances:
+            partial = file.with_suffix(".partial")
+            partial.write_text(profile.model_copy(update={"acceptance": acceptance}).model_dump_json())
+            partial.replace(file)
+            row = {"basis": "emulated", "clients": clients, "acceptance": acceptance}
+            print(json.dumps(row | settling(await watch(address, slowdown))), flush=True)
+        await load
 
 
 def main() -> None:
@@ -51,16 +62,11 @@ def main() -> None:
     args = parser.parse_args()
     profile = Emulation(f"emulated:{args.profile}").profile
     with tempfile.TemporaryDirectory() as folder:
-        file, partial = Path(folder, "profile.json"), Path(folder, "partial")
+        file = Path(folder, "profile.json")
         file.write_text(profile.model_dump_json())
         model = f"emulated:{file},slowdown={args.slowdown}"
         with pool(model, model, lookup="off") as rig:
-            for seed, (clients, acceptance) in enumerate(PHASES):
-                partial.write_text(profile.model_copy(update={"acceptance": acceptance}).model_dump_json())
-                partial.replace(file)
-                ks = asyncio.run(watch(rig.address, clients, seed, args.slowdown))
-                row = {"basis": "emulated", "device": args.profile, "clients": clients, "acceptance": acceptance}
-                print(json.dumps(row | settling(ks)), flush=True)
+            asyncio.run(step_through(rig.address, args.slowdown, profile, file))
 
 
 if __name__ == "__main__":

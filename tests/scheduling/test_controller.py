@@ -14,7 +14,7 @@ from specpool.scheduling.acceptance import (
     tokens_per_round,
 )
 from specpool.scheduling.controller import Controller, Prospect
-from specpool.scheduling.cost import CostModel, round_s
+from specpool.scheduling.cost import CostModel, Work, round_s
 from specpool.scheduling.goodput import Drafts
 
 GPU = Emulation("emulated:rtx4090-qwen3").stage("target").cost
@@ -103,6 +103,26 @@ def test_drafts_that_come_back_late_end_drafting_and_it_is_tried_again_later():
     for batch in range(100):
         controller.observe(absence_s=0.2, batch_s=0.01, passes_s=0.01, batch=batch)
     assert [controller.decide(now_s, GPU, FAST_DRAFTS, [REQUEST]).k > 0 for now_s in (1, 2, 30)] == [False, False, True]
+
+
+def test_drafting_resumes_after_a_bad_spell_made_wide_passes_look_dear():
+    cost, wide, plain = CPU, Work(6, 6), Work(1, 1)
+    drafts = replace(CPU_DRAFTS, acceptance=0.25)
+    assert decide(cost, drafts).k
+    for _ in range(40):
+        cost = cost.corrected(wide, 6 * CPU.pass_s(wide)).forgiven(wide, CPU)
+    ks = []
+    for _ in range(400):
+        cost = cost.corrected(plain, CPU.pass_s(plain)).forgiven(plain, CPU)
+        ks.append(decide(cost, drafts).k)
+    assert ks[30] == 0 < ks[-1]
+
+
+def test_one_probe_undoes_a_draft_profile_that_was_badly_disturbed():
+    truth, probe = CPU_DRAFTS.cost, Work(60, 32)
+    disturbed = truth._replace(seconds=tuple(20 * seconds for seconds in truth.seconds))
+    assert decide(CPU, replace(CPU_DRAFTS, cost=disturbed)).k == 0
+    assert decide(CPU, replace(CPU_DRAFTS, cost=disturbed.corrected(probe, truth.pass_s(probe)))).k > 0
 
 
 def test_a_target_waits_for_a_draft_about_as_long_as_it_is_worth():

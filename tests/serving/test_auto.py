@@ -131,3 +131,26 @@ def test_drafting_stops_when_the_draft_turns_useless_and_a_probe_resumes_it(depl
     set_acceptance(0.9)
     wait_until(lambda: generate(pool, next(seeds)).speculation.accepted_tokens > 50)
     assert pool.total("probes") > target.probes
+
+
+def test_with_live_timings_and_several_clients_the_text_is_plain(deploy):
+    device = "emulated:rtx4090-qwen3-assumed-3ms-draft,slowdown=2,acceptance=0.95"
+    pool = deploy(device)
+    pool.add_target("--speculation=auto")
+    pool.add_draft(device)
+    requests = [([seed] * 20, {"seed": seed, "max_tokens": 40 + 20 * seed}) for seed in range(3)]
+    expected = pool.ready().together([(tokens, options | {"speculation": "off"}) for tokens, options in requests])
+    answers = pool.together([([9, *tokens], options) for tokens, options in requests] + requests)
+    assert [answer.token_ids for answer in answers[3:]] == [answer.token_ids for answer in expected]
+    wait_until(pool.is_idle)
+    assert pool.total("drafted_tokens", "draft") > 0
+    assert "predicts" in pool.workers("target")[0].speculation_reason
+
+
+def test_a_draft_pass_that_fails_leaves_nothing_in_the_drafts_cache(deploy):
+    pool = deploy(INSTANT)
+    pool.add_target()
+    pool.add_draft(f"{INSTANT},acceptance=1", patch=patches.fail_first_long_pass)
+    spoiled, next_one = (generate(pool.ready(), 1).speculation for _ in range(2))
+    assert spoiled.drafted_tokens == 0
+    assert next_one.accepted_tokens == next_one.drafted_tokens > 0

@@ -8,6 +8,7 @@ import time
 from specpool.cli import workers
 from specpool.engine.kv import KvStore
 from specpool.engine.native.model import NativeModel
+from specpool.engine.timing import TimedModel
 from specpool.scheduling.controller import Controller
 from specpool.scheduling.cost import CostModel, HostCost
 from specpool.target import verifier
@@ -101,6 +102,17 @@ def apply(*patches):
 
 def all_of(*patches):
     return functools.partial(apply, *patches)
+
+
+def fail_first_long_pass():
+    forward, failures = TimedModel.forward, [RuntimeError("out of memory")]
+
+    def failing(self, segments):
+        if failures and len(segments[0].tokens) > 32:
+            raise failures.pop()
+        return forward(self, segments)
+
+    TimedModel.forward = failing
 
 
 def priced(*milliseconds):

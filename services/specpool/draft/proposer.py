@@ -58,14 +58,17 @@ class Proposer(Stage[Draft]):
             self._scorer.advance(chain, sequence.tokens)
             sequence.guesses = chain.tokens[:-1]
             counters.reused_guesses += min(len(chain.links), job.k)
-            if not chain.links:
+            if chain.links:  # the pending token was a guess, and has KV
+                sequence.computed += slot.count
+            else:
                 catching_up[job] = self._catch_up(job, slot)
-            sequence.computed += slot.count
 
         self.passes, active = 0, [job for job in most if job not in catching_up]
         while (active := self._to_extend(active, most, runs_anyway=bool(catching_up))) or catching_up:
             segments = catching_up | {job: self._last_guess(job) for job in active}
             drafts |= self._pass(segments, probing={job for job in catching_up if not job.k})
+            for job, segment in catching_up.items():  # only now, or a pass that raised would leave its blocks cached
+                job.sequence.computed += len(segment.tokens)
             self.passes, catching_up = self.passes + 1, {}
             active = [job for job in segments if most.get(job) and job not in drafts]
 

@@ -23,13 +23,15 @@ class TimedModel:
         self.vocab_size = model.vocab_size
         self.busy_s = self.cpu_s = 0.0  # in passes: by the clock, and on the calling thread's core
         self._model = model
+        self._profiled = cost
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
         started_s, started_cpu_s = time.perf_counter(), time.thread_time()
         logits = self._model.forward(segments)
         self.cpu_s += time.thread_time() - started_cpu_s
-        pass_s = time.perf_counter() - started_s
-        self.cost, self.busy_s = self.cost.corrected(work_of(segments), pass_s), self.busy_s + pass_s
+        pass_s, work = time.perf_counter() - started_s, work_of(segments)
+        self.cost = self.cost.corrected(work, pass_s).forgiven(work, self._profiled)
+        self.busy_s += pass_s
         return logits
 
 

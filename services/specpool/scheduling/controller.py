@@ -12,11 +12,11 @@ from specpool.scheduling.cost import CostModel, Work
 from specpool.scheduling.goodput import HANDOVER_S, Drafts, Scene
 
 PROBE_TOKENS = 32  # a probe has the draft guess this many tokens that are already known
+PROBE_GAP_S = 0.25
 
 _START_GAIN, _STAY_GAIN = 1.03, 1.01  # a near tie goes to plain decoding, and the gap stops flapping
 _PROBE_SHARE = 0.01  # of the target's busy time, on a shared device
 _IDLE_PROBE_SHARE = 0.1
-_PROBE_GAP_S = 0.25
 _LEAST_PROBE_TOKENS = 8
 _LEAST_EXPECTED_TOKENS = 128
 _DELAY_RATE, _MOST_DELAY_STEP = 0.15, 1.6
@@ -53,6 +53,11 @@ class Decision:
     saving_s: float = 0.0  # for each token of a request that gets drafts
     wait_s: float = 0.0
     drafts: Drafts | None = None
+
+    @property
+    def pays(self) -> bool:
+        """Whether drafting would be chosen, if the drafts had no catching up to do."""
+        return self.k > 0 or self.speedup >= _START_GAIN
 
     def drafts_for(self, request: Prospect) -> bool:
         if not (self.k and request.automatic) or self._acceptance_of(request) <= self.prices.token[0]:
@@ -135,12 +140,12 @@ class Controller:
             self._handover_s = _towards(self._handover_s, (absence_s - batch_s) / self._handover_scale(self._requests))
 
     def probe(self, now_s: float, busy_s: float, decision: Decision, requests: Sequence[Prospect]) -> int | None:
-        """The index of a request to show to a draft worker, if one is due. No target waits for a probe."""
+        """The index of a request to show to a draft worker, if one is due."""
         drafts = decision.drafts
         if decision.k or not drafts:
             self._probed_busy_s = busy_s
             return None
-        if now_s - self._probed_s < _PROBE_GAP_S * self._pace:
+        if now_s - self._probed_s < PROBE_GAP_S * self._pace:
             return None
         bargains = []
         for index, request in enumerate(requests):

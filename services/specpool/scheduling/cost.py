@@ -8,6 +8,7 @@ from typing import NamedTuple
 # the others. It moves the terms that it exercised a little further.
 _SHARED_RATE, _OWN_RATE = 0.15, 0.08
 _MOST_SURPRISE = 2.0  # one stall must not rewrite the model
+_FORGIVING = 0.01
 _HOST_RATE, _LEAST_ROW_S = 0.1, 5e-5
 _BATCH_ROWS = 12  # the host's work for a batch as such equals that for about this many rows
 _LINK_MEMORY = 0.8
@@ -44,14 +45,25 @@ class CostModel(NamedTuple):
     def corrected(self, work: Work, measured_s: float) -> "CostModel":
         predicted_s = self.pass_s(work)
         surprise = min(max(measured_s / predicted_s, 1 / _MOST_SURPRISE), _MOST_SURPRISE)
+        # No stall makes a pass quick, so one far below its prediction shows a profile that was disturbed.
+        disturbance = min(measured_s / predicted_s / surprise, 1)
 
         def moved(value: float, part_s: float) -> float:
-            return float(value * surprise ** (_SHARED_RATE + _OWN_RATE * part_s / predicted_s))
+            return float(value * disturbance * surprise ** (_SHARED_RATE + _OWN_RATE * part_s / predicted_s))
 
         low, high, low_weight, high_weight = self._weights(work.tokens)
         weights = {low: low_weight, high: high_weight}
         seconds = tuple(moved(value, weights.get(i, 0) * value) for i, value in enumerate(self.seconds))
         return CostModel(self.tokens, seconds, *map(moved, self[2:], self._extras_s(work)))
+
+    def forgiven(self, work: Work, profiled: "CostModel") -> "CostModel":
+        """Moves sizes that look dearer than in the profile, beside this one, a little back.
+
+        A size that was in use during a bad spell would otherwise never be chosen, and so never be timed, again.
+        """
+        scale = self.pass_s(Work(work.tokens, 0)) / profiled.pass_s(Work(work.tokens, 0))
+        pairs = zip(self.seconds, profiled.seconds, strict=True)
+        return self._replace(seconds=tuple(now - _FORGIVING * max(now - scale * then, 0) for now, then in pairs))
 
     def _extras_s(self, work: Work) -> tuple[float, float, float]:
         return (

@@ -11,7 +11,7 @@ from specpool.pool.updates import Ask
 from specpool.scheduling import lookup
 from specpool.scheduling.acceptance import HALF_LIFE_S, remembered, request_acceptance
 from specpool.scheduling.budget import Cut, net_gain, spend
-from specpool.scheduling.controller import Controller, Decision, Prospect, expected_tokens
+from specpool.scheduling.controller import PROBE_GAP_S, Controller, Decision, Prospect, expected_tokens
 from specpool.scheduling.cost import HostCost, Work
 from specpool.scheduling.guesses import LEAST_SURVIVAL, NO_TREE, Guesser, Hint, Tree
 from specpool.scheduling.placement import Offer
@@ -59,9 +59,13 @@ class Speculator:
         self._decided_s, self._decided_for = time.perf_counter(), 0
         self._order = b""
         self._probed: Job | None = None
+        self._probe_weighed_s = self._decided_s
         self._least_match = self._lookups = 1
         status.speculation_k = settings.k or 0
-        status.speculation_reason = self._decision.reason if settings.k is None else "set by --speculation"
+
+    @property
+    def reason(self) -> str:
+        return self._decision.reason if self._settings.k is None else "set by --speculation"
 
     def fixed_k(self, job: Job) -> int | None:
         return self._settings.k if job.own_k is None else job.own_k
@@ -74,8 +78,9 @@ class Speculator:
         if self.fixed_k(job) is not None:
             job.draft = usable_draft(job.sequence.tokens, proposal.start, proposal.token_ids, self._model.vocab_size)
             return
-        # What this worker found in its prefix cache, the drafts have probably seen too.
-        notes = self._notes.setdefault(job, _Notes(seen=job.sequence.computed))
+        if not (notes := self._notes.get(job)):
+            # While drafting pays, the drafts have probably seen what this worker found in its prefix cache.
+            notes = self._notes[job] = _Notes(seen=job.sequence.computed if self._decision.pays else 0)
         notes.proposal, notes.seen = proposal, max(notes.seen, proposal.start)
         shared = self._decision.drafts and self._decision.drafts.shares_device
         undisturbed = notes.asked_in_batch == self._status.batches or not shared
@@ -93,13 +98,20 @@ class Speculator:
 
     def review(self, jobs: Collection[Job], situation: Situation) -> None:
         self._host.record(time.thread_time() - self._model.cpu_s, self._status.rounds + self._status.drafted_tokens)
-        if self._settings.k is not None or not self._is_stale(len(jobs), situation):
+        now_s, stale = time.perf_counter(), self._is_stale(len(jobs), situation)
+        may_probe = now_s - self._probe_weighed_s >= PROBE_GAP_S * self._pace
+        if self._settings.k is not None or not (stale or may_probe):
             return
-        if jobs := [job for job in jobs if job.tokens_left > 1]:
-            prospects = [self._prospect(job) for job in jobs]
+        if not (jobs := [job for job in jobs if job.tokens_left > 1]):
+            return
+        prospects = [self._prospect(job) for job in jobs]
+        if stale:
             self._decide(prospects, situation)
-            index = self._controller.probe(self._decided_s, self._status.busy_s, self._decision, prospects)
-            self._probed = None if index is None else jobs[index]
+        if may_probe:
+            self._probe_weighed_s = now_s
+            if self._probed not in jobs:  # or the last one is still waiting for its request's next round
+                index = self._controller.probe(now_s, self._status.busy_s, self._decision, prospects)
+                self._probed = None if index is None else jobs[index]
 
     def worth_drafting(self, offers: Collection[Offer], jobs: Collection[Job], situation: Situation) -> set[str]:
         if self._settings.k is not None or not (offers and situation.drafts):
@@ -163,7 +175,7 @@ class Speculator:
         if settings.confidence:
             order.token_prices[:], order.pass_prices[:] = decision.prices.token, decision.prices.whole_pass
         self._order = order.SerializeToString()
-        status.speculation_k, status.speculation_reason = decision.k, decision.reason
+        status.speculation_k = decision.k
         status.acceptance, status.predicted_speedup = decision.acceptance, decision.speedup
 
     def _prospect(self, job: Job) -> Prospect:

@@ -24,6 +24,10 @@ class Verifier(Stage[Commit]):
         self._model = model
         self._speculator = speculator
 
+    @property
+    def reason(self) -> str:
+        return self._speculator.reason
+
     def prepare(self, job: Job, claim: Claim) -> None:
         self._speculator.take(job, claim.proposal)
 

@@ -66,6 +66,11 @@ class Stage(ABC, Generic[Outcome]):
     passes = 1  # that its last batch took
     score = (0.0, 0.0)  # for drafts: recent hits and trials
 
+    @property
+    def reason(self) -> str:
+        """For targets: why they speculate as they do."""
+        return ""
+
     @abstractmethod
     def prepare(self, job: Job, claim: Claim) -> None:
         """Reads this round's instructions from the claim. May run beside a pass."""

@@ -30,7 +30,7 @@ class Planner(Generic[Outcome]):
     def __init__(self, engine: Engine, stage: Stage[Outcome], pool: WorkerPool, mover: Mover, policy: Policy) -> None:
         self.pooled = PooledJobs(stage, engine.scheduler, mover, engine.status)
         self.direct: DirectJobs[Outcome] = DirectJobs(engine.scheduler)
-        self.status = engine.status  # other threads may copy it, which takes one step under the interpreter's lock
+        self.status = engine.status
         self.situation = Situation()
         self.has_turn = False
         self._refused_turn = self._has_peers = False
@@ -119,11 +119,12 @@ class Planner(Generic[Outcome]):
 
     def ahead(self) -> list[Job]:
         """Jobs for a pass that nobody has asked for, if it would end before any request comes back."""
-        if self.status.role != "draft":
+        if self.status.role != "draft" or self.pooled.runnable() or not self.direct.idle:
             return []
-        now_s, pass_s = time.perf_counter(), round_s(self._engine.model.cost, "draft", 1, 1, self._context)
+        now_s, due_s = time.perf_counter(), self.pooled.due_back_s()
+        pass_s = round_s(self._engine.model.cost, "draft", len(due_s), 1, self._context)
         # Those that are long overdue are not coming: their target has stopped asking.
-        due_s = {job: when_s for job, when_s in self.pooled.due_back_s().items() if when_s > now_s - pass_s}
+        due_s = {job: when_s for job, when_s in due_s.items() if when_s > now_s - pass_s}
         if not due_s or min(due_s.values()) < now_s + pass_s:
             return []
         jobs = self._stage.ahead(due_s)
@@ -158,6 +159,14 @@ class Planner(Generic[Outcome]):
         status.active_requests, status.kv_blocks_in_use = len(scheduler.resident), scheduler.blocks.in_use
         status.cached_tokens, status.requests_moved_in = scheduler.blocks.reused_tokens, self.pooled.moved_in
         self._mover.count_into(status)
+        return self.snapshot()
+
+    def snapshot(self) -> WorkerStatus:
+        """Any thread may call this: copying takes one step under the interpreter's lock."""
+        status = WorkerStatus()
+        status.CopyFrom(self.status)
+        # A message keeps every string that it was ever given, so the changing one goes only into copies.
+        status.speculation_reason = self._stage.reason
         return status
 
     def _place(self, grant: Grant) -> None:

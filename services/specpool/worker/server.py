@@ -53,9 +53,7 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer, Generic[Outcome]):
         self._loop = WorkerLoop(stage, engine.scheduler, self._planner, mover, pool, shares_device=bool(site.device))
 
     async def GetWorkerStatus(self, request: worker_pb2.GetWorkerStatusRequest, context: Context) -> WorkerStatus:
-        status = WorkerStatus()
-        status.CopyFrom(self._planner.status)
-        return status
+        return self._planner.snapshot()
 
     def job_for(self, context: worker_pb2.Context, id_limit: int) -> Job:
         """Checks a direct call's context, whose token ids must be below `id_limit`."""
