@@ -81,7 +81,7 @@ def ratio(speeds: Sequence[float], baseline: Sequence[float]) -> list[float]:
     """The geometric mean over the pairs, and the ends of its 95% confidence interval."""
     logs = [math.log(speed / base) for speed, base in zip(speeds, baseline, strict=True)]
     margin = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs) if len(logs) > 1 else math.nan
-    return [round(math.exp(statistics.fmean(logs) + side * margin), 3) for side in (0, -1, 1)]
+    return [round(math.exp(statistics.fmean(logs) + offset), 3) for offset in (0, -margin, margin)]
 
 
 def floors_row(draft: str, speeds: Mapping[str, Sequence[float]], auto: Rig) -> dict[str, object]:

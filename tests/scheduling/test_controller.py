@@ -83,6 +83,12 @@ def test_a_request_is_charged_for_its_drafts_catching_up():
     assert decide(CPU, CPU_DRAFTS, request=nearly_done).k == 0
 
 
+def test_on_a_shared_device_a_slight_gain_keeps_drafts_going_but_buys_no_catching_up():
+    drafts = (replace(CPU_DRAFTS, acceptance=a / 100) for a in range(100))
+    slight = next(each for each in drafts if decide(CPU, each).speedup > 1.07)
+    assert [decide(CPU, slight, request=REQUEST._replace(seen=seen)).k > 0 for seen in (147, 120)] == [True, False]
+
+
 def test_a_requests_own_record_outweighs_the_pools_until_it_is_forgotten():
     decision = decide(CPU, CPU_DRAFTS, requests=4)
     verdicts = [decision.drafts_for(REQUEST._replace(trials=50 * remembered(tokens))) for tokens in (0, 300)]

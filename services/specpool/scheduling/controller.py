@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple
 
+from specpool.limits import MAX_SPECULATION
 from specpool.scheduling.acceptance import request_acceptance, tokens_per_round
 from specpool.scheduling.budget import Prices, net_gain
 from specpool.scheduling.cost import CostModel, Work
@@ -15,6 +16,7 @@ PROBE_TOKENS = 32  # a probe has the draft guess this many tokens that are alrea
 PROBE_GAP_S = 0.25
 
 _START_GAIN, _STAY_GAIN = 1.03, 1.01  # a near tie goes to plain decoding, and the gap stops flapping
+_SHARED_DOUBT = 1.1  # there a catch-up surely stops the target, while a gain this small may be noise in the timings
 _PROBE_SHARE = 0.01  # of the target's busy time, on a shared device
 _IDLE_PROBE_SHARE = 0.1
 _LEAST_PROBE_TOKENS = 8
@@ -51,6 +53,7 @@ class Decision:
     acceptance: float = 0.0
     prices: Prices = field(default_factory=Prices)
     saving_s: float = 0.0  # for each token of a request that gets drafts
+    sure_saving_s: float = 0.0  # the part of it that a catch-up may count on
     wait_s: float = 0.0
     drafts: Drafts | None = None
 
@@ -62,7 +65,9 @@ class Decision:
     def drafts_for(self, request: Prospect) -> bool:
         if not (self.k and request.automatic) or self._acceptance_of(request) <= self.prices.token[0]:
             return False
-        return (request.expected_tokens - 1) * self.saving_s > self.catch_up_s(request)
+        is_behind = request.length - request.seen > MAX_SPECULATION + 1
+        saving_s = self.sure_saving_s if is_behind else self.saving_s
+        return (request.expected_tokens - 1) * saving_s > self.catch_up_s(request)
 
     def gain_of(self, request: Prospect) -> float:
         """What a fresh draft is worth, in tokens, once its passes and its verification are paid for."""
@@ -178,7 +183,8 @@ class Controller:
             return replace(plain, reason=f"drafting would not pay: {facts}", speedup=speedup, acceptance=acceptance)
         # Time already waited is spent either way, so a target gives up once a draft is overdue by what it is worth.
         worth_s = (tokens_per_round(acceptance, k) - 1) * scene.requests / plain.goodput
-        prices = scene.prices(k)
+        prices, share = scene.prices(k), scene.requests / scene.drafted
+        doubt = _SHARED_DOUBT if drafts.shares_device else 1
         return replace(
             plain,
             reason=facts,
@@ -187,7 +193,8 @@ class Controller:
             speedup=speedup,
             acceptance=acceptance,
             prices=prices,
-            saving_s=(1 / plain.goodput - 1 / goodput) * scene.requests / scene.drafted,
+            saving_s=(1 / plain.goodput - 1 / goodput) * share,
+            sure_saving_s=(1 / plain.goodput - doubt / goodput) * share,
             wait_s=scene.absence_s(len(prices.token)) + worth_s,
         )
 
