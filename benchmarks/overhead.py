@@ -27,7 +27,7 @@ def overhead(client: specpool.Client, requests: list[workloads.Request], max_tok
 def main() -> None:
     http_port, grpc_port = free_port(), free_port()
     command = [sys.executable, "-m", "specpool", "serve", "--target", TARGET, "--draft", DRAFT]
-    command += [f"--http-port={http_port}", f"--grpc-port={grpc_port}"]
+    command += ["--speculation=4", f"--http-port={http_port}", f"--grpc-port={grpc_port}"]
     warm_up, *requests = itertools.islice(workloads.chat(seed=0), 1 + 2 * PROMPTS)
     with server(command, http_port, {}), specpool.Client(f"127.0.0.1:{grpc_port}") as client:
         overhead(client, [warm_up], SHORT_TOKENS)

@@ -1,7 +1,7 @@
 """A pool on this machine for experiments: a private Redis, a gateway, and workers under any policy."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import specpool
@@ -10,6 +10,7 @@ from specpool.cli.supervisor import Supervisor
 from specpool.host.ports import free_port
 
 _START_S = 600
+_LAUNCHER = ("-m", "specpool_loadgen.baselines")
 
 
 class Rig:
@@ -22,9 +23,9 @@ class Rig:
         self.client = specpool.Client(self.address)
         self.redis_url = self._supervisor.start_redis(local_redis.find_server())
 
-    def add(self, role: str, policy: str = "pooled", **flags: object) -> None:
+    def add(self, role: str, policy: str = "pooled", launcher: Sequence[str] = _LAUNCHER, **flags: object) -> None:
         """Starts a worker, with the rig's model unless `flags` names another."""
-        self._start(role, ["-m", "specpool_loadgen.baselines", policy, role], flags)
+        self._start(role, [*launcher, policy, role], flags)
         self._workers += 1
 
     def workers(self, role: str) -> list[specpool.WorkerStatus]:
