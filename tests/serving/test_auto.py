@@ -125,9 +125,14 @@ def test_drafting_stops_when_the_draft_turns_useless_and_a_probe_resumes_it(depl
     pool.ready()
     wait_until(lambda: generate(pool, next(seeds)).speculation.accepted_tokens > 50)
     set_acceptance(0.0)
-    wait_until(lambda: generate(pool, next(seeds)).speculation.drafted_tokens == 0 and pool.total("probes") >= 4)
+
+    def has_given_up():  # so far below break-even that only probes can bring drafting back
+        undrafted = generate(pool, next(seeds)).speculation.drafted_tokens == 0
+        return undrafted and pool.total("acceptance", "target") < 0.1
+
+    wait_until(has_given_up)
     (target,) = pool.workers("target")
-    assert (target.speculation_k, target.acceptance < 0.1) == (0, True)
+    assert target.speculation_k == 0
     set_acceptance(0.9)
     wait_until(lambda: generate(pool, next(seeds)).speculation.accepted_tokens > 50)
     assert pool.total("probes") > target.probes
