@@ -43,7 +43,7 @@ def measure(case: Case, requests: list[workloads.Request], switches: Path) -> di
     usual = dict.fromkeys(TECHNIQUES, True) | {"lookup": not emulated}
     switches.write_text(json.dumps(usual))
     launcher = [str(Path(__file__).with_name("switchable.py")), str(switches)]
-    with pool(case.target, case.draft, launcher=launcher, lookup_history=0) as rig:
+    with pool(case.target, case.draft, launcher, lookup_history=0) as rig:
         send(rig, workloads.chat(seed=0), Schedule(clients=1, requests=1), max_tokens=32)
 
         def turn(name: str, index: int) -> float:

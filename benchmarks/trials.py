@@ -28,11 +28,13 @@ _PAPER_OUTPUT_TOKENS = 128
 
 
 @contextlib.contextmanager
-def pool(target: str, draft: str | None, **target_flags: object) -> Iterator[Rig]:
+def pool(
+    target: str, draft: str | None, launcher: Sequence[str] | None = None, /, **target_flags: object
+) -> Iterator[Rig]:
     """One target and at most one draft. Real ones share the cores, as under `serve`; emulated ones have a GPU each."""
     shared = {"shared_device": secrets.token_hex(4) if draft else None, "kv_cache_size": "1GiB"}
     flags: Mapping[str, Any] = _GPU_FLAGS if is_emulated(target) else shared
-    with Rig(target) as rig:
+    with Rig(target, launcher) as rig:
         rig.add("target", **{**flags, **target_flags})
         if draft:
             rig.add("draft", model=draft, **flags)

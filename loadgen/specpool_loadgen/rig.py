@@ -14,8 +14,9 @@ _LAUNCHER = ("-m", "specpool_loadgen.baselines")
 
 
 class Rig:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, launcher: Sequence[str] | None = None) -> None:
         self._model = model
+        self._launcher = launcher or _LAUNCHER
         self._supervisor = Supervisor()
         self._workers = 0
         self._port = free_port()
@@ -23,9 +24,9 @@ class Rig:
         self.client = specpool.Client(self.address)
         self.redis_url = self._supervisor.start_redis(local_redis.find_server())
 
-    def add(self, role: str, policy: str = "pooled", launcher: Sequence[str] = _LAUNCHER, **flags: object) -> None:
+    def add(self, role: str, policy: str = "pooled", **flags: object) -> None:
         """Starts a worker, with the rig's model unless `flags` names another."""
-        self._start(role, [*launcher, policy, role], flags)
+        self._start(role, [*self._launcher, policy, role], flags)
         self._workers += 1
 
     def workers(self, role: str) -> list[specpool.WorkerStatus]:
