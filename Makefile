@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-cluster test-gpu lint pytest protos format
+.PHONY: demo test test-cluster test-gpu chaos lint pytest protos format
 
 demo: .venv/server.stamp
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,11 @@ test: .venv/dev.stamp .venv/generator/stamp
 test-cluster: .venv/dev.stamp
 	SPECPOOL_TEST_CONTEXT="$(CONTEXT)" SPECPOOL_TEST_IMAGE="$(IMAGE)" \
 		$(BIN)/pytest tests/cluster --verbose --tb=short --timeout=900
+
+# 10,000 requests through 200 faults, with exact and with perturbed logits. SEED picks others.
+chaos: .venv/dev.stamp
+	SPECPOOL_CHAOS_LONG=1 SPECPOOL_CHAOS_SEED="$(SEED)" \
+		$(BIN)/pytest tests/faults/test_chaos.py --numprocesses=2 --timeout=7200 --tb=short -rP --show-capture=stdout
 
 test-gpu: .venv/dev.stamp
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "make test-gpu needs a GPU and a CUDA build of torch")'
@@ -32,7 +37,7 @@ lint: .venv/dev.stamp .venv/generator/stamp
 	$(BIN)/mypy
 
 format: .venv/dev.stamp
-	$(BIN)/ruff check --fix --exit-zero .
+	$(BIN)/ruff check --fix --exit-zero --silent .
 	$(BIN)/ruff format .
 
 protos: .venv/generator/stamp

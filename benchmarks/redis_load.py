@@ -9,9 +9,9 @@ import redis
 
 import specpool
 from specpool.pool import updates
+from specpool.pool.address import PoolAddress
 from specpool.pool.gateway_side import GatewayPool
 from specpool.pool.prefix import Progress
-from specpool.pool.scripts import PoolAddress
 from specpool.pool.worker_side import Membership, WorkerPool
 from specpool.scheduling.batching import Room
 from specpool.scheduling.cost import CostModel
@@ -23,6 +23,7 @@ from specpool_loadgen.rig import Rig
 DEVICE = "emulated:rtx4090-qwen3,slowdown=2"
 WINDOW_S = 6
 BATCHES, BATCH = 1500, 32
+_PREFIX = PoolAddress("unix:///").prefix
 
 
 async def steady(rig: Rig, requests: int, running: int, context: int) -> dict[str, float]:
@@ -38,7 +39,7 @@ async def steady(rig: Rig, requests: int, running: int, context: int) -> dict[st
             stats: Any = server.info("stats")
             return stats, draft, target
 
-        while (await read())[2].accepted_tokens < 20 * running or server.zcard("specpool:{default}:open:target") < (
+        while (await read())[2].accepted_tokens < 20 * running or server.zcard(f"{_PREFIX}open:target") < (
             requests - running
         ):
             await asyncio.sleep(0.5)
@@ -127,7 +128,7 @@ def saturation() -> dict[str, float]:
     """Replays recorded rounds in one pipeline, since live Python workers would run out of cores before Redis did."""
     with Rig(DEVICE) as rig:
         server: Any = redis.Redis.from_url(rig.redis_url)
-        while not server.exists("specpool:{default}:role:gateway"):  # until then, it is using a core
+        while not server.exists(f"{_PREFIX}role:gateway"):  # until then, it is using a core
             time.sleep(0.1)
         tape = record_rounds(PoolAddress(rig.redis_url, "replay"))
         connection = server.connection_pool.get_connection()

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 
 from specpool.engine.model import Segment
+from specpool.host.secret import pool_secret
 from specpool.rpc import RpcServer
 from specpool.scheduling.batching import NO_ROOM, BatchLimits
 from specpool.scheduling.placement import Load
@@ -24,6 +25,7 @@ from specpool.v1.transfer_pb2_grpc import add_KvTransferServicer_to_server
 from specpool.worker.loaders import EngineSettings
 from specpool.worker.mover import Mover
 from specpool.worker.setup import Engine, start_engine
+from specpool.worker.spans import Spans
 
 TOKENS = [100 + (7 * index) % 9000 for index in range(2000)]
 CHUNK = 256
@@ -56,7 +58,8 @@ async def hold(model: str, pipe: Connection) -> None:
     engine = load_engine(model, threads=1)
     sequence = Sequence(list(TOKENS), 0)
     engine.scheduler.admit(sequence)
-    rpc, mover = RpcServer("127.0.0.1", 0, ["KvTransfer"]), Mover(engine, "127.0.0.1", 30, lambda: None)
+    rpc = RpcServer("127.0.0.1", 0, ["KvTransfer"], secret=pool_secret())
+    mover = Mover(engine, "127.0.0.1", pool_secret(), 30, lambda: None, Spans(None, engine.status))
     add_KvTransferServicer_to_server(mover.lender, rpc.server)
     await rpc.start()
     # Its KV is pulled from the other process, which has had to compute it anyway.
@@ -98,7 +101,8 @@ async def pull(mover: Mover, sequence: Sequence, source: Load) -> None:
 
 async def measure(model: str, pipe: Connection) -> dict[str, object]:
     engine, holder = load_engine(model, len(CORES)), pipe.recv()
-    rpc, mover = RpcServer("127.0.0.1", 0, ["KvTransfer"]), Mover(engine, "127.0.0.1", 30, lambda: None)
+    rpc = RpcServer("127.0.0.1", 0, ["KvTransfer"], secret=pool_secret())
+    mover = Mover(engine, "127.0.0.1", pool_secret(), 30, lambda: None, Spans(None, engine.status))
     add_KvTransferServicer_to_server(mover.lender, rpc.server)
     await rpc.start()
     scheduler = engine.scheduler

@@ -14,7 +14,15 @@ _LAUNCHER = ("-m", "specpool_loadgen.baselines")
 
 
 class Rig:
-    def __init__(self, model: str, launcher: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        model: str,
+        launcher: Sequence[str] | None = None,
+        gateway_launcher: Sequence[str] = ("-m", "specpool"),
+        **gateway_flags: object,
+    ) -> None:
+        self._gateway = [*gateway_launcher, "gateway"]
+        self._gateway_flags = gateway_flags
         self._model = model
         self._launcher = launcher or _LAUNCHER
         self._supervisor = Supervisor()
@@ -35,8 +43,8 @@ class Rig:
         return [worker for worker in self.client.status().workers if worker.role == role]
 
     def __enter__(self) -> Self:
-        flags = {"grpc_port": self._port, "http_port": 0, "max_requests": 100_000}
-        self._start("gateway", ["-m", "specpool", "gateway"], flags)
+        flags = {"grpc_port": self._port, "http_port": 0, "max_requests": 100_000, "log_level": "warning"}
+        self._start("gateway", self._gateway, {**flags, **self._gateway_flags})
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -5,6 +5,8 @@ import logging
 import time
 from datetime import UTC, datetime
 
+from opentelemetry.trace import get_current_span
+
 from specpool.client.sync import Client
 from specpool.errors import SpecpoolError
 from specpool.v1.gateway_pb2 import PoolStatus
@@ -53,6 +55,7 @@ class Reconciler:
         pools = Pools(*(deployments[role].pool if role in deployments else Pool() for role in Pools._fields))
         status = _pool_status(settings)
         verdict = self.verdict = self.autoscaler.step(time.monotonic(), settings.policy, pools, status)
+        _trace(verdict, pools)
 
         if not self.lease.is_held:
             return
@@ -77,8 +80,21 @@ class Reconciler:
 
     def _event(self, resource: Json, reason: str, message: str) -> None:
         logger.info("%s: %s", resource["metadata"]["name"], message)
+        get_current_span().add_event(reason, {"message": message})
         with contextlib.suppress(KubeError):
             self._kube.record_event(resource, reason, message, warning=reason in _TROUBLES)
+
+
+def _trace(verdict: Verdict, pools: Pools) -> None:
+    """What the decision rested on, and what it came to."""
+    facts: dict[str, str | float | None] = {"reason": verdict.reason, "acceptance": verdict.acceptance}
+    for name, split in {"replicas": pools.replicas, "goal": verdict.goal, "next": verdict.replicas}.items():
+        facts |= {f"{name}.drafts": split.drafts, f"{name}.targets": split.targets}
+    if reading := verdict.reading:
+        facts |= {"requests": reading.demand.requests, "queue_depth": reading.waiting, "goodput": reading.goodput}
+    if plan := verdict.plan:
+        facts |= {"k": plan.prediction.k, "expected_goodput": plan.prediction.goodput, "objectives_met": plan.meets}
+    get_current_span().set_attributes({f"specpool.{key}": value for key, value in facts.items() if value is not None})
 
 
 def _pool_status(settings: Settings) -> PoolStatus | str:

@@ -14,6 +14,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from opentelemetry.trace import NoOpTracer, Tracer
+
 from specpool.telemetry.endpoint import Endpoint
 from specpool.telemetry.pulse import Pulse
 from specpool_operator.kube import Json, Kube, KubeError
@@ -34,7 +36,8 @@ class OperatorSettings:
 
 
 class Operator:
-    def __init__(self, kube: Kube, settings: OperatorSettings) -> None:
+    def __init__(self, kube: Kube, settings: OperatorSettings, tracer: Tracer | None = None) -> None:
+        self._tracer = tracer or NoOpTracer()
         self._kube = kube
         self._settings = settings
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
@@ -76,7 +79,8 @@ class Operator:
         self._reconcilers = {key: self._reconcilers.get(key) or self._begin(name) for name, key in keys.items()}
         for name, (resource, *duplicates) in rivals.items():
             self._pulse.beat()
-            with self._surviving(resource["metadata"]["name"]):
+            with self._surviving(resource["metadata"]["name"]), self._tracer.start_as_current_span("reconcile") as span:
+                span.set_attribute("specpool.autoscaler", resource["metadata"]["name"])
                 self._reconcilers[keys[name]].reconcile(resource, duplicates)
 
     def _begin(self, deployment: str) -> Reconciler:

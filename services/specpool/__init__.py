@@ -1,9 +1,11 @@
 """specpool: many-for-many speculative decoding. This namespace is the SDK."""
 
 from specpool.client.aio import AsyncClient, AsyncStream
-from specpool.client.results import Chunk, Completion, Logprob, Speculation, TokenLogprobs, Usage
+from specpool.client.requests import ChatOptions, GenerateOptions
+from specpool.client.results import Chunk, Completion, Logprob, Speculation, TokenLogprobs, ToolCall, Usage
 from specpool.client.sync import Client, Stream
 from specpool.errors import (
+    AuthenticationError,
     DeadlineExceededError,
     InvalidRequestError,
     ModelNotFoundError,
@@ -19,10 +21,13 @@ from specpool.v1.gateway_pb2 import PoolStatus
 __all__ = [
     "AsyncClient",
     "AsyncStream",
+    "AuthenticationError",
+    "ChatOptions",
     "Chunk",
     "Client",
     "Completion",
     "DeadlineExceededError",
+    "GenerateOptions",
     "InvalidRequestError",
     "Logprob",
     "ModelNotFoundError",
@@ -34,6 +39,7 @@ __all__ = [
     "Speculation",
     "Stream",
     "TokenLogprobs",
+    "ToolCall",
     "UnavailableError",
     "Usage",
     "WorkerStatus",

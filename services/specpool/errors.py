@@ -4,12 +4,20 @@ from typing import ClassVar
 
 from grpc import StatusCode
 
+# Metadata of a gRPC call: the gateway has taken the request; the error is one that resuming would not cure.
+REQUEST_ID_KEY, FINAL_KEY = "x-request-id", "specpool-final"
+
 
 class SpecpoolError(Exception):
     """The base of every error below. The message names the cause."""
 
     code: ClassVar[StatusCode] = StatusCode.INTERNAL
     http_status: ClassVar[int] = 500
+    label: ClassVar[str | None] = None  # OpenAI's code for it
+
+    def __init__(self, message: str = "", param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
 
 
 class InvalidRequestError(SpecpoolError, ValueError):
@@ -19,11 +27,24 @@ class InvalidRequestError(SpecpoolError, ValueError):
     http_status = 400
 
 
+class ContextLengthError(InvalidRequestError):
+    label = "context_length_exceeded"
+
+
+class AuthenticationError(SpecpoolError):
+    """The API key, or the pool's secret, is missing or wrong."""
+
+    code = StatusCode.UNAUTHENTICATED
+    http_status = 401
+    label = "invalid_api_key"
+
+
 class ModelNotFoundError(SpecpoolError):
     """The pool does not serve the model that the request names."""
 
     code = StatusCode.NOT_FOUND
     http_status = 404
+    label = "model_not_found"
 
 
 class OverloadedError(SpecpoolError):
@@ -31,6 +52,7 @@ class OverloadedError(SpecpoolError):
 
     code = StatusCode.RESOURCE_EXHAUSTED
     http_status = 429
+    label = "rate_limit_exceeded"
 
 
 class UnavailableError(SpecpoolError):
@@ -38,6 +60,10 @@ class UnavailableError(SpecpoolError):
 
     code = StatusCode.UNAVAILABLE
     http_status = 503
+
+
+class AbandonedError(UnavailableError):
+    """The pool has given the request up, and another gateway would do no better."""
 
 
 class DeadlineExceededError(SpecpoolError, TimeoutError):

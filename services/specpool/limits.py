@@ -1,7 +1,22 @@
-"""Bounds that clients and servers agree on."""
+"""Bounds that clients and servers agree on. docs/api.md lists them."""
 
 MAX_MESSAGE_BYTES = 32 << 20
+MAX_BODY_BYTES = 16 << 20  # of a request
+MAX_NESTING = 128
+MAX_MESSAGES = 16_384
+MAX_TOOLS = 1024
+MAX_GRAMMAR_BYTES = 1 << 20
+MAX_ANSWERS = 1024  # prompts times n
 MAX_SPECULATION = 16
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 1024
+MAX_SALT_CHARACTERS = 1024
+MAX_PRIORITY = 100  # either way
+
+RETRY_AFTER_S = 1
+
+# Of all that members pass each other: keys, scripts, records and the KV handshake. Raise it with any change that an
+# earlier release would misread or wrongly ignore. Members of different versions form pools of their own.
+PROTOCOL = 2

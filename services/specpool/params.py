@@ -5,11 +5,16 @@ import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, TypedDict
 
-from specpool.errors import InvalidRequestError
-from specpool.limits import MAX_LOGPROBS, MAX_SPECULATION, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
-from specpool.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, SamplingParams
+from specpool.errors import ContextLengthError, InvalidRequestError
+from specpool.limits import MAX_LOGPROBS, MAX_SPECULATION, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_STOP_TOKENS
+from specpool.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, SamplingParams
 
-FINISH_REASONS: dict[int, Literal["stop", "length"]] = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
+FinishName = Literal["stop", "length", "tool_calls"]
+FINISH_REASONS: dict[int, FinishName] = {
+    FINISH_REASON_STOP: "stop",
+    FINISH_REASON_LENGTH: "length",
+    FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -53,6 +58,8 @@ def to_params(options: Mapping[str, object]) -> SamplingParams:
     for name, value in options.items():
         if name not in SamplingOptions.__annotations__:
             raise InvalidRequestError(f"unknown sampling parameter {name!r}")
+        if value is None:
+            continue
         if name == "speculation" and value in ("auto", "off"):
             value = None if value == "auto" else 0
         elif name == "stop" and isinstance(value, str):
@@ -60,7 +67,7 @@ def to_params(options: Mapping[str, object]) -> SamplingParams:
         try:
             params.MergeFrom(SamplingParams(**{name: value}))  # type: ignore[arg-type]
         except (TypeError, ValueError, OverflowError, AttributeError) as error:
-            raise InvalidRequestError(f"{name} cannot be {value!r:.80}: {error}") from None
+            raise InvalidRequestError(f"{name} cannot be {value!r:.80}: {error!s:.200}", name) from None
     return params
 
 
@@ -74,16 +81,16 @@ def resolve(
     params: SamplingParams, *, prompt_length: int, max_model_len: int, vocab_size: int, eos_ids: Collection[int]
 ) -> SamplingParams:
     """Checks a request against a model, and returns its parameters as workers take them (see RequestSpec)."""
-    _check(params, vocab_size)
+    check(params, vocab_size)
     room = max_model_len - prompt_length
     if prompt_length == 0:
         raise InvalidRequestError("the prompt is empty")
     if room < 1:
-        raise InvalidRequestError(
+        raise ContextLengthError(
             f"the prompt is too long: {prompt_length} tokens leave no room in the model's context of {max_model_len}"
         )
     if params.max_tokens > room:
-        raise InvalidRequestError(
+        raise ContextLengthError(
             f"the prompt ({prompt_length} tokens) plus max_tokens ({params.max_tokens}) "
             f"is more than the model's context of {max_model_len}"
         )
@@ -91,22 +98,24 @@ def resolve(
     resolved.MergeFrom(params)
     resolved.ClearField("stop")
     if not params.ignore_eos:
-        resolved.stop_token_ids.extend(eos_ids)
+        resolved.stop_token_ids.extend(token for token in eos_ids if token not in params.stop_token_ids)
     return resolved
 
 
-def _check(params: SamplingParams, vocab_size: int) -> None:
+def check(params: SamplingParams, vocab_size: int) -> None:
     for field, value in params.ListFields():
         if field.name in _RANGES:
             low, high, wanted = _RANGES[field.name]
             if not low <= value <= high:
-                raise InvalidRequestError(f"{field.name} must be {wanted}, not {value}")
+                raise InvalidRequestError(f"{field.name} must be {wanted}, not {value}", field.name)
+    if len(params.stop_token_ids) > MAX_STOP_TOKENS:
+        raise InvalidRequestError(f"stop_token_ids takes at most {MAX_STOP_TOKENS} ids", "stop_token_ids")
     check_token_ids("logit_bias", params.logit_bias, vocab_size)
     check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     for bias in params.logit_bias.values():
         if not -100 <= bias <= 100:
-            raise InvalidRequestError(f"logit_bias values must be from -100 to 100, not {bias}")
+            raise InvalidRequestError(f"logit_bias values must be from -100 to 100, not {bias}", "logit_bias")
     if len(params.stop) > MAX_STOP_STRINGS:
-        raise InvalidRequestError(f"stop takes at most {MAX_STOP_STRINGS} strings, not {len(params.stop)}")
+        raise InvalidRequestError(f"stop takes at most {MAX_STOP_STRINGS} strings, not {len(params.stop)}", "stop")
     if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in params.stop):
-        raise InvalidRequestError(f"each stop string must have 1 to {MAX_STOP_CHARACTERS} characters")
+        raise InvalidRequestError(f"each stop string must have 1 to {MAX_STOP_CHARACTERS} characters", "stop")

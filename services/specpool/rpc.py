@@ -1,7 +1,8 @@
-"""What every specpool gRPC server has: options, health, reflection and errors."""
+"""What every specpool gRPC server has: options, health, reflection, credentials and errors."""
 
 import asyncio
 import contextlib
+import hmac
 import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -11,9 +12,9 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from specpool.errors import SpecpoolError, StartupError
+from specpool.errors import FINAL_KEY, AbandonedError, OverloadedError, SpecpoolError, StartupError, UnavailableError
 from specpool.host.ports import join_address, listen
-from specpool.limits import MAX_MESSAGE_BYTES
+from specpool.limits import MAX_MESSAGE_BYTES, RETRY_AFTER_S
 
 logger = logging.getLogger(__name__)
 
@@ -27,19 +28,31 @@ _OPTIONS = (
     ("grpc.server.max_pending_requests", 1 << 16),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
     ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )
 
 
 class RpcServer:
     """Add the named services to `server`, then start it."""
 
-    def __init__(self, host: str, port: int, services: Sequence[str], connection_age_s: float | None = None) -> None:
-        """At `connection_age_s`, a client is told to connect again. Its calls finish on the old connection."""
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        services: Sequence[str],
+        *,
+        secret: str | None = None,
+        tls: grpc.ServerCredentials | None = None,
+        connection_age_s: float | None = None,
+    ) -> None:
+        """The services' calls must carry `secret`, if there is one; health and reflection never need it.
+
+        At `connection_age_s`, a client is told to connect again. Its calls finish on the old connection.
+        """
         ageing = (
             [("grpc.max_connection_age_ms", int(min(connection_age_s * 1000, 1 << 30)))] if connection_age_s else []
         )
-        self.server = grpc.aio.server(options=[*_OPTIONS, *ageing])
+        self.server = grpc.aio.server(options=[*_OPTIONS, *ageing], interceptors=[_Guard(secret)] if secret else [])
         self._services = [f"specpool.v1.{name}" for name in services]
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
@@ -48,7 +61,8 @@ class RpcServer:
         )
         listen(host, port, "--grpc-port").close()  # gRPC's own error does not say why a bind failed
         try:
-            self.port = self.server.add_insecure_port(join_address(host, port))
+            address = join_address(host, port)
+            self.port = self.server.add_secure_port(address, tls) if tls else self.server.add_insecure_port(address)
         except RuntimeError as error:
             raise StartupError(f"cannot listen on {join_address(host, port)}") from error
 
@@ -96,9 +110,30 @@ class RpcServer:
             await self._health.set(service, states.SERVING if serving else states.NOT_SERVING)
 
 
+class _Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, secret: str) -> None:
+        self._expected = f"Bearer {secret}".encode()
+
+    async def intercept_service(self, continuation: Any, details: Any) -> Any:
+        given = str(dict(details.invocation_metadata).get("authorization", "")).encode(errors="replace")
+        if not details.method.startswith("/specpool.") or hmac.compare_digest(given, self._expected):
+            return await continuation(details)
+
+        async def refuse(requests: object, context: Context) -> None:
+            await context.abort(
+                grpc.StatusCode.UNAUTHENTICATED, "a worker needs the pool's secret: SPECPOOL_POOL_SECRET"
+            )
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
 @contextlib.asynccontextmanager
 async def errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except SpecpoolError as error:
-        await context.abort(error.code, str(error)[:2000])  # longer details would overflow gRPC's metadata
+        metadata = [("retry-after", str(RETRY_AFTER_S))] if isinstance(error, OverloadedError) else []
+        if isinstance(error, AbandonedError) or not isinstance(error, UnavailableError | OverloadedError):
+            metadata = [(FINAL_KEY, "true")]
+        # Longer details would overflow gRPC's metadata, in which a byte may take three.
+        await context.abort(error.code, str(error).encode()[:2000].decode(errors="ignore"), tuple(metadata))

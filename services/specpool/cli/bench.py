@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from specpool.cli.values import writable
-from specpool.client.calls import DEFAULT_ADDRESS
+from specpool.client.connection import DEFAULT_ADDRESS
 from specpool.errors import SpecpoolError, StartupError
 from specpool_loadgen import workloads
 from specpool_loadgen.arrivals import Schedule

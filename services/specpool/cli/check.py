@@ -7,9 +7,10 @@ from argparse import Namespace
 
 import grpc
 
-from specpool.client.calls import specpool_errors
-from specpool.client.sync import Client
+from specpool.cli.clients import client_for
+from specpool.client.connection import WORKER_OPTIONS, bearer, specpool_errors
 from specpool.errors import SpecpoolError, UnavailableError
+from specpool.host.secret import pool_secret
 from specpool.scheduling.blocks import BLOCK_TOKENS
 from specpool.v1.common_pb2 import SamplingParams, WorkerStatus
 from specpool.v1.worker_pb2 import Context, VerifyRequest, VerifyResponse
@@ -20,7 +21,7 @@ _RETRY_S = 1.0
 
 
 def check(args: Namespace) -> None:
-    with Client(args.address) as client:
+    with client_for(args) as client:
         deadline_s = time.monotonic() + args.timeout
         while time.monotonic() < deadline_s:
             with contextlib.suppress(UnavailableError):
@@ -57,7 +58,7 @@ def _move_kv(holder: WorkerStatus, puller: WorkerStatus, timeout_s: float) -> No
 
 def _verify(worker: WorkerStatus, request: VerifyRequest, timeout_s: float) -> VerifyResponse:
     with (
-        grpc.insecure_channel(worker.address, [("grpc.enable_http_proxy", 0)]) as channel,
+        grpc.insecure_channel(worker.address, WORKER_OPTIONS) as channel,
         specpool_errors(worker.address),
     ):
-        return TargetStub(channel).Verify(request, timeout=timeout_s)
+        return TargetStub(channel).Verify(request, timeout=timeout_s, metadata=bearer(pool_secret()))

@@ -1,20 +1,41 @@
 """`specpool gateway`."""
 
 import asyncio
+import gc
+import logging
+import os
 from argparse import Namespace
+from pathlib import Path
 
+from specpool.cli.pool_address import pool_address
+from specpool.errors import StartupError
+from specpool.gateway.access import Keys
+from specpool.gateway.admission import Admission
+from specpool.gateway.chat.template import ChatSettings
+from specpool.gateway.defaults import Defaults
+from specpool.gateway.frontend import Terms
 from specpool.gateway.service import GatewaySettings, serve_gateway
+from specpool.gateway.tls import Tls
+from specpool.host.resources import allow_many_files
+from specpool.host.secret import given_secret, is_loopback
 from specpool.models.checkpoint import open_checkpoint
-from specpool.pool.scripts import PoolAddress
+from specpool.telemetry.tracing import tracing
+
+logger = logging.getLogger(__name__)
+
+KEYS_VARIABLE = "SPECPOOL_API_KEYS"
 
 
 def gateway(args: Namespace) -> None:
+    keys, tls, chat = read_files(args)
     settings = GatewaySettings(
-        pool=PoolAddress(args.redis_url, args.pool, args.redis_password),
+        pool=pool_address(args),
         host=args.host,
         http_port=args.http_port,
         grpc_port=args.grpc_port,
-        max_requests=args.max_requests,
+        terms=Terms(args.max_requests, args.reader_timeout, frozenset(args.urgent_tenant)),
+        keys=keys,
+        tls=tls,
         outage_s=args.outage_timeout,
         awaited={"target": args.wait_for_targets, "draft": args.wait_for_drafts},
         metrics_port=args.metrics_port,
@@ -23,4 +44,27 @@ def gateway(args: Namespace) -> None:
         drain_timeout_s=args.drain_timeout,
         stall_timeout_s=args.stall_timeout,
     )
-    asyncio.run(serve_gateway(open_checkpoint(args.model, args.served_model_name), settings))
+    if not (is_loopback(args.host) or given_keys(args) or args.api_key_dir):
+        logger.warning("anyone who can reach %s may use this pool; --api-key would keep them out", args.host)
+    checkpoint = open_checkpoint(args.model, args.served_model_name)
+    admission = Admission(checkpoint, chat, Defaults.of(checkpoint) if args.generation_defaults == "on" else Defaults())
+    allow_many_files()
+    gc.freeze()  # a full collection over transformers' objects would stall every stream
+    with tracing("gateway") as tracer:
+        asyncio.run(serve_gateway(admission, settings, tracer))
+
+
+def given_keys(args: Namespace) -> list[str]:
+    return [*args.api_key, *os.environ.get(KEYS_VARIABLE, "").split()]
+
+
+def read_files(args: Namespace) -> tuple[Keys, Tls | None, ChatSettings]:
+    if bool(args.tls_cert) != bool(args.tls_key):
+        raise StartupError("--tls-cert and --tls-key go together")
+    keys = Keys(given_keys(args), None if args.api_key_dir is None else Path(args.api_key_dir), given_secret())
+    try:
+        template = Path(args.chat_template).read_text("utf-8-sig") if args.chat_template else None
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(f"cannot read --chat-template: {error}") from error
+    chat = ChatSettings(template, None if args.tool_format == "auto" else args.tool_format, args.reasoning == "on")
+    return keys, Tls(Path(args.tls_cert), Path(args.tls_key)) if args.tls_cert else None, chat

@@ -1,13 +1,13 @@
 """The entry point: picks a command, and turns its errors into one line."""
 
 import importlib
-import logging
 import os
 import sys
 from collections.abc import Sequence
 
 from specpool.cli.parser import build_parser
 from specpool.errors import SpecpoolError
+from specpool.telemetry.logs import start_logging
 
 # For each command: its module, which is imported only when it runs, and the extra that installs its dependencies.
 _COMMANDS = {
@@ -21,16 +21,14 @@ _COMMANDS = {
     "bench": ("bench", "bench"),
     "generate": ("clients", None),
     "chat": ("clients", None),
-    "status": ("clients", None),
+    "status": ("status", None),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     module, extra = _COMMANDS[args.command]
-    logging.basicConfig(format=f"%(asctime)s {args.command}: %(message)s", datefmt="%H:%M:%S")
-    for package in ("specpool", "specpool_operator"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    start_logging(args.command, args.log_format, args.log_level)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if args.command in ("serve", "gateway"):
         # transformers would import torch if it could, at a cost of seconds and hundreds of megabytes.

@@ -6,7 +6,8 @@ from importlib.metadata import version
 
 from specpool.cli import values
 from specpool.cli.bench_flags import bench_flags
-from specpool.client.calls import DEFAULT_ADDRESS
+from specpool.cli.gateway_flags import gateway_flags
+from specpool.client.connection import DEFAULT_ADDRESS
 from specpool.scheduling.speculation import Speculation
 
 # By role: the most running requests in a pass, and the most tokens.
@@ -27,6 +28,7 @@ _port = values.whole_number(0, 65535)
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="specpool", description="Many-for-many speculative decoding.")
     parser.add_argument("--version", action="version", version=f"specpool {version('specpool')}")
+    parser.set_defaults(log_format="text", log_level="info")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> ArgumentParser:
@@ -57,7 +59,7 @@ def _serve(parser: ArgumentParser) -> None:
     add("--draft-max-batch-size", type=_count, metavar="REQUESTS", help=f"default {BATCH_DEFAULTS['draft'][0]}")
     add("--draft-max-batch-tokens", type=_count, metavar="TOKENS", help="as for `specpool draft`")
     _transfer_flag(parser)
-    _gateway_flags(parser)
+    gateway_flags(parser)
     _pool_flags(parser, redis_help="a Redis to use (default: start a private one)", needs_redis=False)
 
 
@@ -79,7 +81,7 @@ def _gateway(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", "--target", required=True, help="the target model, for its tokenizer and chat template")
     _name_flag(parser)
-    _gateway_flags(parser)
+    gateway_flags(parser)
     for role in ("targets", "drafts"):
         add(f"--wait-for-{role}", type=values.whole_number(0), default=0, metavar="N", help="before first being ready")
     summary = "after which a client is told to connect again, and so finds new gateways; 0 is never (default 60)"
@@ -135,6 +137,7 @@ def _operator(parser: ArgumentParser) -> None:
     add("--lease", type=values.whole_number(3), default=15, metavar="SECONDS", help="before another takes over (15)")
     _host_flag(parser)
     _metrics_flag(parser)
+    _log_flags(parser)
 
 
 def _check(parser: ArgumentParser) -> None:
@@ -193,21 +196,18 @@ def _engine_flags(parser: ArgumentParser, role: str) -> None:
     add("--threads", type=values.whole_number(1, 1024), metavar="N", help="default: the cores, within any CPU quota")
 
 
-def _gateway_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--http-port", type=_port, default=8000, metavar="PORT", help="default 8000")
-    add("--grpc-port", type=_port, default=50051, metavar="PORT", help="default 50051")
-    add("--max-requests", type=_count, default=4096, metavar="N", help="running or queued (default 4096)")
-    add("--outage-timeout", type=values.seconds, default=120.0, metavar="SECONDS", help="without Redis or a target")
-
-
 def _pool_flags(parser: ArgumentParser, redis_help: str = "the pool's Redis", needs_redis: bool = True) -> None:
     add = parser.add_argument
     _host_flag(parser)
     url = os.environ.get("SPECPOOL_REDIS_URL") or None
     add("--redis-url", default=url, required=needs_redis and not url, metavar="URL", help=redis_help)
     add("--pool", default="default", metavar="NAME", help="tells apart pools that share a Redis")
-    parser.set_defaults(redis_password=os.environ.get("SPECPOOL_REDIS_PASSWORD") or None)
+    _log_flags(parser)
+
+
+def _log_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--log-format", choices=("text", "json"), default="text")
+    parser.add_argument("--log-level", choices=("info", "warning", "error"), default="info", help="info: every request")
 
 
 def _host_flag(parser: ArgumentParser) -> None:
@@ -217,6 +217,8 @@ def _host_flag(parser: ArgumentParser) -> None:
 def _status(parser: ArgumentParser) -> None:
     _address_flag(parser)
     parser.add_argument("--json", action="store_true", help="print every field as JSON")
+    summary = "redraw every so often, with rates (default 1)"
+    parser.add_argument("--watch", nargs="?", type=values.seconds, const=1.0, metavar="SECONDS", help=summary)
 
 
 def _generate(parser: ArgumentParser) -> None:
@@ -244,8 +246,15 @@ def _request_flags(parser: ArgumentParser) -> None:
     add("--stop-token-id", dest="stop_token_ids", type=int, action="append", metavar="ID", help="may be repeated")
     add("--ignore-eos", action="store_true")
     add("--speculation", type=values.speculation, metavar="auto|off|K")
+    add("--json-schema", metavar="JSON", help="that the answer must follow")
+    add("--regex", help="that the whole answer must match")
+    add("--choice", action="append", metavar="TEXT", help="the answer is one of these; may be repeated")
+    add("--priority", type=int, metavar="N", help="lower goes first")
     add("--stats", action="store_true", help="print speed and speculation figures to standard error")
 
 
 def _address_flag(parser: ArgumentParser) -> None:
-    parser.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:GRPC_PORT", help="default %(default)s")
+    add, summary = parser.add_argument, "with grpcs:// before it for TLS; commas part several (default %(default)s)"
+    add("--address", default=DEFAULT_ADDRESS, metavar="HOST:GRPC_PORT", help=summary)
+    add("--api-key", metavar="KEY", help="default: SPECPOOL_API_KEY")
+    add("--ca-file", metavar="FILE", help="for TLS; default: SPECPOOL_CA_FILE, or the public authorities")

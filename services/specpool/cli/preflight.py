@@ -4,6 +4,8 @@ import importlib.machinery
 from argparse import Namespace
 from dataclasses import dataclass
 
+from specpool.cli.gateway import read_files
+from specpool.cli.pool_address import pool_address
 from specpool.errors import StartupError
 from specpool.host.gpus import free_gpu_bytes
 from specpool.host.ports import free_port, listen
@@ -11,7 +13,7 @@ from specpool.host.resources import free_memory_bytes
 from specpool.models.checkpoint import Checkpoint, fetch_weights, open_checkpoint
 from specpool.models.emulated import Emulation, is_emulated
 from specpool.models.tokenizer import Tokenizer, tokenizer_mismatch
-from specpool.pool.scripts import PoolAddress, check_redis
+from specpool.pool.address import check_redis
 from specpool.scheduling.seating import Party, Seat, seat
 
 
@@ -35,8 +37,8 @@ def preflight(args: Namespace) -> Launch:
         listen(args.host, args.grpc_port or free_port(), "--grpc-port") as rpc,
     ):
         ports = http.getsockname()[1], rpc.getsockname()[1]
-    # This checks the pool's name either way.
-    address = PoolAddress(args.redis_url or "unix:///private", args.pool, args.redis_password)
+    read_files(args)
+    address = pool_address(args)
     if args.redis_url:
         check_redis(address)
 

@@ -1,6 +1,7 @@
 """`specpool serve`: Redis, a gateway and the workers, as the same processes that pods run."""
 
 import contextlib
+import http.client
 import logging
 import os
 import secrets
@@ -8,13 +9,16 @@ import signal
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 
 from specpool.cli import local_redis
+from specpool.cli.gateway import KEYS_VARIABLE, given_keys
 from specpool.cli.parser import TECHNIQUES
+from specpool.cli.pool_address import PASSWORDS
 from specpool.cli.preflight import Launch, preflight
 from specpool.cli.supervisor import Supervisor
-from specpool.client.sync import Client
-from specpool.host.ports import join_address, reachable_host
+from specpool.host.ports import free_port, join_address, reachable_host
 from specpool.host.resources import usable_cores
 from specpool.models.checkpoint import Checkpoint
 from specpool.models.emulated import is_emulated
@@ -38,36 +42,43 @@ def serve(args: Namespace) -> None:
         redis_url = args.redis_url
         if redis_program:
             redis_url = supervisor.start_redis(redis_program)
-        _start_pool(supervisor, args, launch, redis_url)
+        supervisor.wait_for("the workers to load", _WORKERS_START_S, _start_pool(supervisor, args, launch, redis_url))
 
-        grpc_address = join_address(reachable_host(args.host), launch.grpc_port)
-        with Client(grpc_address) as client:
-            supervisor.wait_for("the workers to load", _WORKERS_START_S, lambda: client.status().ready)
-        http_address = join_address(reachable_host(args.host), launch.http_port)
-        logger.info("ready: OpenAI API at http://%s/v1, gRPC at %s; Ctrl-C stops", http_address, grpc_address)
+        web, rpc = (join_address(reachable_host(args.host), port) for port in (launch.http_port, launch.grpc_port))
+        web, rpc = (f"https://{web}", f"grpcs://{rpc}") if args.tls_cert else (f"http://{web}", rpc)
+        logger.info("ready: OpenAI API at %s/v1, gRPC at %s; Ctrl-C stops", web, rpc)
         while True:
             time.sleep(_CHECK_S)
             supervisor.restart_the_dead()
     logger.info("stopped")
 
 
-def _start_pool(supervisor: Supervisor, args: Namespace, launch: Launch, redis_url: str) -> None:
-    environment = os.environ | {"SPECPOOL_REDIS_URL": redis_url}  # a password must not show in the process list
-    if not args.redis_url:
-        environment.pop("SPECPOOL_REDIS_PASSWORD", None)  # the private server has none, and would refuse one
+def _start_pool(supervisor: Supervisor, args: Namespace, launch: Launch, redis_url: str) -> Callable[[], bool]:
+    """Returns how to tell that the pool is ready."""
+    # Passwords and keys must not show in the process list. The private server has no password, and would refuse one.
+    environment = {name: value for name, value in os.environ.items() if args.redis_url or name not in PASSWORDS}
+    environment["SPECPOOL_REDIS_URL"] = redis_url
 
-    def start(command: str, *inherited: str, **flags: object) -> None:
-        flags |= {name: getattr(args, name) for name in ("pool", *inherited)} | {"drain_timeout": 0}
-        given = {
-            name.replace("_", "-"): value for name, value in flags.items() if value is not None and value is not False
-        }
-        words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]
-        supervisor.start(command, [sys.executable, "-P", "-m", "specpool", command, *words], environment)
+    def start(command: str, *inherited: str, **flags: object) -> Callable[[], bool]:
+        flags |= {name: getattr(args, name) for name in ("pool", "log_format", "log_level", *inherited)}
+        flags |= {"drain_timeout": 0, "metrics_port": (port := free_port())}
+        words = [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for name, given in flags.items()
+            for value in (given if isinstance(given, list) else [given])
+            if value is not None and value is not False
+        ]
+        is_ready = partial(_is_ready, reachable_host(str(flags.get("host", "127.0.0.1"))), port)
+        own = environment | {KEYS_VARIABLE: " ".join(given_keys(args)) if command == "gateway" else ""}
+        supervisor.start(command, [sys.executable, "-P", "-m", "specpool", command, *words], own, is_ready)
+        return is_ready
 
     target = {"model": _source(args.target, launch.target), "served_model_name": launch.target.name}
     ports = {"http_port": launch.http_port, "grpc_port": launch.grpc_port}
     awaited = {"wait_for_targets": args.targets, "wait_for_drafts": len(launch.seats) - args.targets}
-    start("gateway", "host", "max_requests", "outage_timeout", **target, **ports, **awaited)
+    terms = ("max_requests", "outage_timeout", "reader_timeout", "api_key_dir", "urgent_tenant", "tls_cert", "tls_key")
+    texts = ("chat_template", "tool_format", "reasoning", "generation_defaults")
+    is_ready = start("gateway", "host", *terms, *texts, **target, **ports, **awaited)
 
     # Memory bandwidth is per core, so workers that would share cores are faster taking turns on all of them.
     cores, run = usable_cores(), secrets.token_hex(4)
@@ -85,6 +96,17 @@ def _start_pool(supervisor: Supervisor, args: Namespace, launch: Launch, redis_u
             draft |= {"max_batch_size": args.draft_max_batch_size, "max_batch_tokens": args.draft_max_batch_tokens}
             draft["kernels"] = "auto" if args.draft_device else args.kernels
             start("draft", *engine, quantization=args.draft_quantization, **draft, **worker)
+    return is_ready
+
+
+def _is_ready(host: str, port: int) -> bool:
+    with (
+        contextlib.closing(http.client.HTTPConnection(host, port, timeout=1)) as connection,
+        contextlib.suppress(OSError, http.client.HTTPException),
+    ):
+        connection.request("GET", "/readyz")
+        return connection.getresponse().status == http.HTTPStatus.OK
+    return False
 
 
 def _source(model: str, checkpoint: Checkpoint) -> str:

@@ -8,20 +8,20 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from specpool.cli import janitor, local_redis
 from specpool.errors import SpecpoolError, StartupError
-from specpool.pool.scripts import PoolAddress, check_redis
+from specpool.pool.address import PoolAddress, check_redis
 
 logger = logging.getLogger(__name__)
 
 _REDIS, _REDIS_START_S = "Redis server", 30
 _CHECK_S, _PROGRESS_S = 0.1, 15
 _STOP_GRACE_S = 3.0
-_CRASH_LIMIT, _CRASH_WINDOW_S = 3, 60.0
+_CRASH_LIMIT, _SOUND_S = 4, 5.0  # restarts in a row, unless it has served for so long in between
 _LONGEST_TEMP_PATH = 70  # a Unix socket's whole path must fit in about 100 bytes
 
 
@@ -31,7 +31,9 @@ class _Child:
     command: list[str]
     environment: Mapping[str, str] | None
     process: subprocess.Popen[bytes]
-    crashes_s: list[float] = field(default_factory=list)
+    is_serving: Callable[[], bool]
+    crashes: int = 0
+    serving_since_s: float | None = None
 
     def ending(self) -> str:
         code = self.process.returncode
@@ -51,8 +53,14 @@ class Supervisor:
         self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
         self._children: list[_Child] = []
 
-    def start(self, name: str, command: list[str], environment: Mapping[str, str] | None = None) -> None:
-        self._children.append(_Child(name, command, environment, self._spawn(command, environment)))
+    def start(
+        self,
+        name: str,
+        command: list[str],
+        environment: Mapping[str, str] | None = None,
+        is_serving: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._children.append(_Child(name, command, environment, self._spawn(command, environment), is_serving))
 
     def start_redis(self, program: str) -> str:
         """Returns its URL once it answers."""
@@ -87,12 +95,16 @@ class Supervisor:
     def restart_the_dead(self) -> None:
         for child in self._children:
             if child.process.poll() is not None:
-                now_s = time.monotonic()
-                child.crashes_s = [*(when for when in child.crashes_s if now_s - when < _CRASH_WINDOW_S), now_s]
-                if len(child.crashes_s) > _CRASH_LIMIT:
-                    raise StartupError(f"{child.ending()}, after {_CRASH_LIMIT} restarts within a minute; giving up")
+                child.crashes, child.serving_since_s = child.crashes + 1, None
+                if child.crashes > _CRASH_LIMIT:
+                    loop = f"{_CRASH_LIMIT} restarts have not kept it up, so giving up; any message of its own is above"
+                    raise StartupError(f"{child.ending()}; {loop}")
                 logger.warning("%s; starting it again", child.ending())
                 child.process = self._spawn(child.command, child.environment)
+            elif child.crashes and not child.serving_since_s:
+                child.serving_since_s = time.monotonic() if child.is_serving() else None
+            elif child.serving_since_s and time.monotonic() - child.serving_since_s > _SOUND_S:
+                child.crashes, child.serving_since_s = 0, None
 
     def __enter__(self) -> Self:
         return self

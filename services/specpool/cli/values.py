@@ -67,6 +67,13 @@ def device(text: str) -> str:
     raise ArgumentTypeError(f"expected auto, cpu, cuda or cuda:N, not {text!r}")
 
 
+def path(text: str) -> str:
+    """An unset variable in a script must not pass for a flag that was left out."""
+    if not text:
+        raise ArgumentTypeError("a path cannot be empty")
+    return text
+
+
 def writable(text: str) -> Path:
     """Checked before a long run, so that its result is not lost."""
     path = Path(text)

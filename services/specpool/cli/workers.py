@@ -2,42 +2,57 @@
 
 import asyncio
 import gc
+import os
 import socket
 from argparse import Namespace
 from dataclasses import replace
 
+from opentelemetry.trace import Tracer
+
 from specpool.cli.engine_settings import engine_settings
 from specpool.cli.parser import TECHNIQUES
+from specpool.cli.pool_address import pool_address
 from specpool.draft.service import serve_draft
+from specpool.errors import StartupError
+from specpool.host import secret
 from specpool.host.ports import advertised_host, listen
 from specpool.models.emulated import pace_of
-from specpool.pool.scripts import PoolAddress
 from specpool.scheduling.placement import Policy, Pooled
 from specpool.scheduling.speculation import Speculation
 from specpool.target.service import serve_target
 from specpool.telemetry.endpoint import Endpoint
+from specpool.telemetry.tracing import tracing
 from specpool.worker.server import Site
 from specpool.worker.setup import Engine, start_engine
 
 
 def draft(args: Namespace, policy: Policy | None = None) -> None:
-    asyncio.run(serve_draft(*_start(args, policy)))
+    with tracing("draft", args.instance) as tracer:
+        asyncio.run(serve_draft(*_start(args, policy, tracer)))
 
 
 def target(args: Namespace, policy: Policy | None = None) -> None:
-    engine, site = _start(args, policy)
-    speculation = Speculation(
+    with tracing("target", args.instance) as tracer:
+        engine, site = _start(args, policy, tracer)
+        asyncio.run(serve_target(engine, site, _speculation(args, engine)))
+
+
+def _speculation(args: Namespace, engine: Engine) -> Speculation:
+    return Speculation(
         k={"auto": None, "off": 0}.get(args.speculation, args.speculation),
         draft_wait_s=args.draft_wait * pace_of(engine.status),
         lookup_history_tokens=args.lookup_history,
         **{name: getattr(args, name) == "on" for name in TECHNIQUES},
     )
-    asyncio.run(serve_target(engine, site, speculation))
 
 
-def _start(args: Namespace, policy: Policy | None) -> tuple[Engine, Site]:
+def _start(args: Namespace, policy: Policy | None, tracer: Tracer | None) -> tuple[Engine, Site]:
+    if secret.is_loopback(args.host):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL would listen on the first outside interface
+    elif not secret.given_secret():
+        raise StartupError(f"to listen on {args.host}, set {secret.VARIABLE} to the same random text on every worker")
     site = Site(
-        pool=PoolAddress(args.redis_url, args.pool, args.redis_password),
+        pool=pool_address(args),
         host=args.host,
         port=args.grpc_port,
         advertised_host=args.advertise_host or advertised_host(args.host),
@@ -48,6 +63,8 @@ def _start(args: Namespace, policy: Policy | None) -> tuple[Engine, Site]:
         endpoint=Endpoint(args.host, args.metrics_port),
         drain_timeout_s=args.drain_timeout,
         stall_timeout_s=args.stall_timeout,
+        tracer=tracer,
+        secret=secret.pool_secret(),
     )
     listen(args.host, args.grpc_port, "--grpc-port").close()
     listen(site.advertised_host, 0, "--advertise-host").close()

@@ -1,46 +1,50 @@
 """The asyncio client. Its methods mean what the blocking client's do."""
 
 import asyncio
+import contextlib
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import Any, Self, Unpack
 
 import grpc
 
-from specpool.client import calls
-from specpool.client.results import Chunk, Completion, Transcript
-from specpool.errors import RequestCancelledError
-from specpool.params import SamplingOptions
-from specpool.v1.gateway_pb2 import GetPoolStatusRequest, PoolStatus
+from specpool.client import requests
+from specpool.client.connection import CALL_TIMEOUT_S, DEFAULT_ADDRESS, RESUME_S, Credentials, Gateways, specpool_errors
+from specpool.client.requests import ChatOptions, GenerateOptions, Messages, Prompt
+from specpool.client.results import Chunk, Completion
+from specpool.client.transcript import Transcript
+from specpool.errors import RequestCancelledError, UnavailableError
+from specpool.v1.gateway_pb2 import GenerateRequest, GetPoolStatusRequest, PoolStatus
 from specpool.v1.gateway_pb2_grpc import GatewayStub
-
-if TYPE_CHECKING:
-    from specpool.v1.gateway_pb2_grpc import GatewayAsyncStub
 
 
 class AsyncStream:
     """Iterate for the chunks. Leaving an `async with` block early, or cancelling the task, cancels the request."""
 
-    def __init__(self, call: Any, address: str) -> None:
-        self._call = call
-        self._address = address
-        self._transcript = Transcript()
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._cancelled = False
+        self._call = transcript.call()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        try:
-            with calls.specpool_errors(self._address):
-                response = await self._call.read()
-        except asyncio.CancelledError:
-            # gRPC raises this for a cancelled call too, which must not pass for the task's own cancellation.
-            task = asyncio.current_task()
-            if task and task.cancelling():
-                raise
-            raise RequestCancelledError("the request was cancelled") from None
-        if response is grpc.aio.EOF:
-            raise StopAsyncIteration
-        return self._transcript.add(response)
+        while not self._transcript.is_whole:
+            if self._cancelled:
+                raise RequestCancelledError("the request was cancelled")
+            try:
+                if (response := await self._call.read()) is grpc.aio.EOF:
+                    break
+                return self._transcript.add(response)
+            except grpc.aio.AioRpcError as error:
+                await self._resume(error)
+            except asyncio.CancelledError:
+                # gRPC raises this for a cancelled call too, which must not pass for the task's own cancellation.
+                self._cancelled = True
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+        raise StopAsyncIteration
 
     async def result(self) -> Completion:
         async with self:
@@ -49,6 +53,7 @@ class AsyncStream:
         return self._transcript.completion()
 
     def cancel(self) -> None:
+        self._cancelled = True
         self._call.cancel()
 
     async def __aenter__(self) -> Self:
@@ -57,53 +62,91 @@ class AsyncStream:
     async def __aexit__(self, *exception: object) -> None:
         self.cancel()
 
+    async def _resume(self, error: grpc.aio.AioRpcError) -> None:
+        await asyncio.sleep(self._transcript.pause_s(error, error.initial_metadata()))
+        try:
+            self._call = self._call if self._cancelled else self._transcript.call()
+        except grpc.aio.UsageError:  # the client has been closed
+            self._cancelled = True
+
 
 class AsyncClient:
     """Belongs to the event loop that first uses it."""
 
-    def __init__(self, address: str = calls.DEFAULT_ADDRESS, *, model: str | None = None) -> None:
-        self._address = address
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        model: str | None = None,
+        resume_s: float = RESUME_S,
+        **credentials: Unpack[Credentials],
+    ) -> None:
+        self._gateways = Gateways(address, credentials)
         self._model = model or ""
+        self._resume_s = resume_s
 
     @cached_property
-    def _channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self._address, options=calls.CHANNEL_OPTIONS)
+    def _channels(self) -> list[grpc.aio.Channel]:
+        return self._gateways.open(grpc.aio)
 
     @cached_property
-    def _stub(self) -> "GatewayAsyncStub":
-        return GatewayStub(self._channel)
+    def _stubs(self) -> list[Any]:
+        return [GatewayStub(channel) for channel in self._channels]
 
     async def generate(
-        self, prompt: calls.Prompt, *, timeout_s: float | None = None, **options: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Completion:
         return await self.generate_stream(prompt, timeout_s=timeout_s, **options).result()
 
     async def chat(
-        self, messages: calls.Messages, *, timeout_s: float | None = None, **options: Unpack[SamplingOptions]
+        self, messages: Messages, *, timeout_s: float | None = None, **options: Unpack[ChatOptions]
     ) -> Completion:
         return await self.chat_stream(messages, timeout_s=timeout_s, **options).result()
 
     def generate_stream(
-        self, prompt: calls.Prompt, *, timeout_s: float | None = None, **options: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[GenerateOptions]
     ) -> AsyncStream:
-        request = calls.prompt_request(self._model, prompt, options)
-        return AsyncStream(self._stub.Generate(request, timeout=timeout_s), self._address)
+        return self._stream(requests.prompt_request(self._model, prompt, options), timeout_s)
 
     def chat_stream(
-        self, messages: calls.Messages, *, timeout_s: float | None = None, **options: Unpack[SamplingOptions]
+        self, messages: Messages, *, timeout_s: float | None = None, **options: Unpack[ChatOptions]
     ) -> AsyncStream:
-        request = calls.chat_request(self._model, messages, options)
-        return AsyncStream(self._stub.Generate(request, timeout=timeout_s), self._address)
+        return self._stream(requests.chat_request(self._model, messages, options), timeout_s)
 
-    async def status(self, *, timeout_s: float = calls.STATUS_TIMEOUT_S) -> PoolStatus:
-        with calls.specpool_errors(self._address):
-            return await self._stub.GetPoolStatus(GetPoolStatusRequest(), timeout=timeout_s)
+    async def tokenize(
+        self, prompt: str | Messages, *, timeout_s: float = CALL_TIMEOUT_S, **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        request = requests.tokenize_request(self._model, prompt, options)
+        return list((await self._ask("Tokenize", request, timeout_s)).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout_s: float = CALL_TIMEOUT_S) -> str:
+        return str((await self._ask("Detokenize", requests.detokenize_request(self._model, token_ids), timeout_s)).text)
+
+    async def status(self, *, timeout_s: float = CALL_TIMEOUT_S) -> PoolStatus:
+        status: PoolStatus = await self._ask("GetPoolStatus", GetPoolStatusRequest(), timeout_s)
+        return status
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    def _stream(self, request: GenerateRequest, timeout_s: float | None) -> AsyncStream:
+        return AsyncStream(Transcript(request, self._gateways, self._stubs, timeout_s, self._resume_s))
+
+    async def _ask(self, method: str, request: Any, timeout_s: float) -> Any:
+        async def ask(index: int) -> Any:
+            with specpool_errors(self._gateways.name):
+                call = getattr(self._stubs[index], method)
+                return await call(request, timeout=timeout_s, metadata=self._gateways.metadata())
+
+        *others, last = self._gateways.in_order()
+        for index in others:
+            with contextlib.suppress(UnavailableError):
+                return await ask(index)
+        return await ask(last)

@@ -1,12 +1,12 @@
 """What the SDK returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
-from specpool.errors import UnavailableError
-from specpool.params import FINISH_REASONS
+from specpool.params import FINISH_REASONS, FinishName
 from specpool.v1 import common_pb2
-from specpool.v1.gateway_pb2 import GenerateResponse, Summary
+from specpool.v1.gateway_pb2 import GenerateResponse
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,33 @@ class TokenLogprobs:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """In a chunk, a piece of one: only the first piece has the id and the name."""
+
+    index: int
+    id: str = field(compare=False)
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
 class Chunk:
     """One round's tokens. The text can lag behind them, while it may still become a character or a stop string."""
 
     text: str
     token_ids: tuple[int, ...]
     logprobs: tuple[TokenLogprobs, ...]
+    index: int = 0  # of the answer, where there are several
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = field(default=0, compare=False)  # depends on what came before
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,44 +64,78 @@ class Completion:
     text: str
     token_ids: tuple[int, ...]
     logprobs: tuple[TokenLogprobs, ...]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishName
     usage: Usage
     speculation: Speculation
     seed: int  # passing it again gives the same answer
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # with `echo`; the first token's is NaN
+    others: tuple["Completion", ...] = ()  # with `n`, or several prompts
+
+    @property
+    def choices(self) -> tuple["Completion", ...]:
+        """Every answer to the request, by prompt and then by `n`. This one is the first."""
+        return self, *self.others
 
     @property
     def tokens_per_round(self) -> float:
         """1 without speculation."""
-        return self.usage.completion_tokens / self.speculation.rounds
+        return self.usage.completion_tokens / max(self.speculation.rounds, 1)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """To append to the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {name: part for name, part in parts.items() if part}
 
 
-class Transcript:
-    """Gathers a stream's responses."""
+def joined(responses: Iterable[GenerateResponse]) -> GenerateResponse:
+    """One answer's messages as one."""
+    whole, texts, reasons, calls = GenerateResponse(), [], [], dict[int, list[Any]]()
+    for response in responses:
+        whole.MergeFrom(response)
+        texts.append(response.text)
+        reasons.append(response.reasoning)
+        for piece in response.tool_calls:
+            calls.setdefault(piece.index, []).append(piece)
+    whole.text, whole.reasoning = "".join(texts), "".join(reasons)
+    whole.ClearField("tool_calls")
+    for index, pieces in calls.items():
+        arguments = "".join(piece.arguments for piece in pieces)
+        whole.tool_calls.add(index=index, id=pieces[0].id, name=pieces[0].name, arguments=arguments)
+    return whole
 
-    def __init__(self) -> None:
-        self._chunks: list[Chunk] = []
-        self._summary: Summary | None = None
 
-    def add(self, response: GenerateResponse) -> Chunk:
-        logprobs = (TokenLogprobs(_logprob(e.chosen), tuple(map(_logprob, e.top))) for e in response.logprobs)
-        self._chunks.append(Chunk(response.text, tuple(response.token_ids), tuple(logprobs)))
-        if response.HasField("summary"):
-            self._summary = response.summary
-        return self._chunks[-1]
+def chunk_of(response: GenerateResponse) -> Chunk:
+    calls = tuple(ToolCall(call.index, call.id, call.name, call.arguments) for call in response.tool_calls)
+    text, logprobs = response.prompt + response.text, _logprobs(response.logprobs)
+    return Chunk(text, tuple(response.token_ids), logprobs, response.index, response.reasoning, calls)
 
-    def completion(self) -> Completion:
-        if self._summary is None:
-            raise UnavailableError("the stream ended before the answer did")
-        summary, stats = self._summary, self._summary.speculation
-        return Completion(
-            text="".join(chunk.text for chunk in self._chunks),
-            token_ids=tuple(token for chunk in self._chunks for token in chunk.token_ids),
-            logprobs=tuple(entry for chunk in self._chunks for entry in chunk.logprobs),
-            finish_reason=FINISH_REASONS[summary.finish_reason],
-            usage=Usage(summary.prompt_tokens, summary.completion_tokens),
-            speculation=Speculation(stats.rounds, stats.drafted_tokens, stats.accepted_tokens),
-            seed=summary.seed,
-        )
+
+def completion_of(whole: GenerateResponse, others: Iterable[GenerateResponse] = ()) -> Completion:
+    chunk, summary, stats = chunk_of(whole), whole.summary, whole.summary.speculation
+    return Completion(
+        text=chunk.text,
+        token_ids=chunk.token_ids,
+        logprobs=chunk.logprobs,
+        finish_reason=FINISH_REASONS[summary.finish_reason],
+        usage=Usage(summary.prompt_tokens, summary.completion_tokens, summary.cached_tokens, summary.reasoning_tokens),
+        speculation=Speculation(stats.rounds, stats.drafted_tokens, stats.accepted_tokens),
+        seed=summary.seed,
+        reasoning=chunk.reasoning,
+        tool_calls=chunk.tool_calls,
+        prompt_logprobs=_logprobs(whole.prompt_logprobs),
+        others=tuple(map(completion_of, others)),
+    )
+
+
+def _logprobs(entries: Iterable[common_pb2.TokenLogprobs]) -> tuple[TokenLogprobs, ...]:
+    return tuple(TokenLogprobs(_logprob(entry.chosen), tuple(map(_logprob, entry.top))) for entry in entries)
 
 
 def _logprob(message: common_pb2.Logprob) -> Logprob:

@@ -1,36 +1,44 @@
 """The blocking client."""
 
+import contextlib
+import threading
+from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 
-from specpool.client import calls
-from specpool.client.results import Chunk, Completion, Transcript
-from specpool.errors import RequestCancelledError
-from specpool.params import SamplingOptions
-from specpool.v1.gateway_pb2 import GetPoolStatusRequest, PoolStatus
+from specpool.client import requests
+from specpool.client.connection import CALL_TIMEOUT_S, DEFAULT_ADDRESS, RESUME_S, Credentials, Gateways, specpool_errors
+from specpool.client.requests import ChatOptions, GenerateOptions, Messages, Prompt
+from specpool.client.results import Chunk, Completion
+from specpool.client.transcript import Transcript
+from specpool.errors import RequestCancelledError, UnavailableError
+from specpool.v1.gateway_pb2 import GenerateRequest, GetPoolStatusRequest, PoolStatus
 from specpool.v1.gateway_pb2_grpc import GatewayStub
 
 
 class Stream:
     """Iterate for the chunks. Leaving a `with` block early cancels the request."""
 
-    def __init__(self, call: Any, address: str) -> None:
-        self._call = call
-        self._address = address
-        self._transcript = Transcript()
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._cancelled = threading.Event()
+        self._call = transcript.call()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
-        if self._call.cancelled():
-            raise RequestCancelledError("the request was cancelled")
-        with calls.specpool_errors(self._address):
-            response = next(self._call, None)
-        if response is None:
-            raise StopIteration
-        return self._transcript.add(response)
+        while not self._transcript.is_whole:
+            if self._cancelled.is_set():
+                self._call.cancel()  # it may be newer than the cancellation
+                raise RequestCancelledError("the request was cancelled")
+            try:
+                return self._transcript.add(next(self._call))
+            except grpc.RpcError as error:
+                if not self._cancelled.is_set():
+                    self._resume(error)
+        raise StopIteration
 
     def result(self) -> Completion:
         """Waits for the rest, and returns the whole answer."""
@@ -41,6 +49,7 @@ class Stream:
 
     def cancel(self) -> None:
         """Safe from any thread. Reading on raises RequestCancelledError."""
+        self._cancelled.set()
         self._call.cancel()
 
     def __enter__(self) -> Self:
@@ -49,50 +58,89 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.cancel()
 
+    def _resume(self, error: grpc.RpcError) -> None:
+        if not self._cancelled.wait(self._transcript.pause_s(error, self._call.initial_metadata())):
+            try:
+                self._call = self._transcript.call()
+            except ValueError:  # the client has been closed
+                self._cancelled.set()
+
 
 class Client:
     """Safe to share between threads. `timeout_s` bounds a whole answer, and ends the request on the server too."""
 
-    def __init__(self, address: str = calls.DEFAULT_ADDRESS, *, model: str | None = None) -> None:
-        """If `model` is given, a pool that serves another refuses the requests."""
-        self._address = address
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        model: str | None = None,
+        resume_s: float = RESUME_S,
+        **credentials: Unpack[Credentials],
+    ) -> None:
+        """`address` is HOST:PORT or grpcs://HOST:PORT, or several with commas between.
+
+        If `model` is given, a pool that serves another refuses the requests. A stream whose gateway is lost goes on
+        through another, or the same one, if one answers within `resume_s`.
+        """
+        self._gateways = Gateways(address, credentials)
         self._model = model or ""
-        self._channel = grpc.insecure_channel(address, options=calls.CHANNEL_OPTIONS)
-        self._stub = GatewayStub(self._channel)
+        self._resume_s = resume_s
+        self._channels = self._gateways.open(grpc)
+        self._stubs = [GatewayStub(channel) for channel in self._channels]
 
     def generate(
-        self, prompt: calls.Prompt, *, timeout_s: float | None = None, **options: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Completion:
-        """Continues text or token ids."""
+        """Continues text or token ids, or each of a list of them."""
         return self.generate_stream(prompt, timeout_s=timeout_s, **options).result()
 
-    def chat(
-        self, messages: calls.Messages, *, timeout_s: float | None = None, **options: Unpack[SamplingOptions]
-    ) -> Completion:
+    def chat(self, messages: Messages, *, timeout_s: float | None = None, **options: Unpack[ChatOptions]) -> Completion:
         """Answers messages, through the model's chat template."""
         return self.chat_stream(messages, timeout_s=timeout_s, **options).result()
 
     def generate_stream(
-        self, prompt: calls.Prompt, *, timeout_s: float | None = None, **options: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Stream:
-        request = calls.prompt_request(self._model, prompt, options)
-        return Stream(self._stub.Generate(request, timeout=timeout_s), self._address)
+        return self._stream(requests.prompt_request(self._model, prompt, options), timeout_s)
 
     def chat_stream(
-        self, messages: calls.Messages, *, timeout_s: float | None = None, **options: Unpack[SamplingOptions]
+        self, messages: Messages, *, timeout_s: float | None = None, **options: Unpack[ChatOptions]
     ) -> Stream:
-        request = calls.chat_request(self._model, messages, options)
-        return Stream(self._stub.Generate(request, timeout=timeout_s), self._address)
+        return self._stream(requests.chat_request(self._model, messages, options), timeout_s)
 
-    def status(self, *, timeout_s: float = calls.STATUS_TIMEOUT_S) -> PoolStatus:
-        with calls.specpool_errors(self._address):
-            return self._stub.GetPoolStatus(GetPoolStatusRequest(), timeout=timeout_s)
+    def tokenize(
+        self, prompt: str | Messages, *, timeout_s: float = CALL_TIMEOUT_S, **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        """The ids that `generate` would give the model for this text, or `chat` for these messages."""
+        return list(self._ask("Tokenize", requests.tokenize_request(self._model, prompt, options), timeout_s).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, timeout_s: float = CALL_TIMEOUT_S) -> str:
+        return str(self._ask("Detokenize", requests.detokenize_request(self._model, token_ids), timeout_s).text)
+
+    def status(self, *, timeout_s: float = CALL_TIMEOUT_S) -> PoolStatus:
+        status: PoolStatus = self._ask("GetPoolStatus", GetPoolStatusRequest(), timeout_s)
+        return status
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _stream(self, request: GenerateRequest, timeout_s: float | None) -> Stream:
+        return Stream(Transcript(request, self._gateways, self._stubs, timeout_s, self._resume_s))
+
+    def _ask(self, method: str, request: Any, timeout_s: float) -> Any:
+        def ask(index: int) -> Any:
+            with specpool_errors(self._gateways.name):
+                return getattr(self._stubs[index], method)(request, timeout_s, self._gateways.metadata())
+
+        *others, last = self._gateways.in_order()
+        for index in others:
+            with contextlib.suppress(UnavailableError):
+                return ask(index)
+        return ask(last)

@@ -13,27 +13,30 @@ class Link(NamedTuple):
     choice: Choice
     calibrated: float  # by all requests' record
     chance: float  # and then by this one's
+    forced: bool = False  # by the grammar, so it says nothing about the model
 
 
 @dataclass
 class Chain:
-    """Guesses that follow the first `start` tokens. All but the last have KV."""
+    """Guesses that follow the first `start` tokens. All but the last `unseen` have KV."""
 
     start: int = 0
     links: list[Link] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
+    unseen: int = 0
     survival: float = 1.0  # the chance that all of them are right
     record: Record = field(default_factory=Record)
     prices: Prices | None = None  # None asks for exactly k tokens
     ahead: bool = False  # whether to carry on while the target verifies
 
     def extend(self, link: Link) -> None:
+        self.unseen = self.unseen + 1 if link.forced else 1
         self.links.append(link)
         self.tokens.append(link.choice.token)
         self.survival *= link.chance
 
     def restart(self, start: int, links: list[Link]) -> None:
-        self.start, self.links, self.tokens, self.survival = start, [], [], 1.0
+        self.start, self.links, self.tokens, self.unseen, self.survival = start, [], [], 0, 1.0
         for link in links:
             self.extend(link)
 
@@ -75,6 +78,8 @@ class Scorer:
 
     def test(self, chain: Chain, link: Link, token: int) -> bool:
         hit = link.choice.token == token
+        if link.forced:
+            return hit
         self.tested, self.right = self.tested + 1, self.right + hit
         self._calibration.add(hit, link.choice.confidence)
         for record in (self.record, chain.record):
@@ -86,7 +91,8 @@ class Scorer:
         fresh = tokens[chain.start :] if chain.start else []
         chain.record.scale(remembered(len(fresh)))
         agrees = all(self.test(chain, link, token) for link, token in zip(chain.links, fresh, strict=False))
-        chain.restart(len(tokens), chain.links[len(fresh) :] if agrees else [])
+        has_kv = len(chain.links) - chain.unseen >= len(fresh)
+        chain.restart(len(tokens), chain.links[len(fresh) :] if agrees and has_kv else [])
 
     def fade(self, half_lives: float) -> None:
         self.record.fade(half_lives)

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 from operator import mul
+from typing import TypeVar
 
 from specpool.draft.proposer import Declined, Draft, Proposer
 from specpool.engine.model import Segment
@@ -9,9 +10,16 @@ from specpool.engine.sampling import BadLogitsError
 from specpool.scheduling.budget import Bid, worth_another_pass
 from specpool.worker.job import Job
 
+Value = TypeVar("Value")
+
 
 class GraphedProposer(Proposer):
     def _draft(self, catching_up: dict[Job, Segment], most: dict[Job, int]) -> dict[Job, Draft]:
+        # A grammar needs the host after every guess, so those jobs go one pass at a time.
+        declined = super()._draft(_only(catching_up, guided=True), _only(most, guided=True))
+        return declined | self._draft_whole(_only(catching_up, guided=False), _only(most, guided=False))
+
+    def _draft_whole(self, catching_up: dict[Job, Segment], most: dict[Job, int]) -> dict[Job, Draft]:
         lengths, declined = self._lengths(most), dict[Job, Draft]()
         # Probes want many rows each, and with nobody to draft for there is no chain to ride on.
         chained = any(job in catching_up or self._can_grow(job, length) for job, length in lengths.items())
@@ -67,3 +75,7 @@ class GraphedProposer(Proposer):
             survivals = accumulate((link.chance for link in chain.links), mul)
             paying = [survival > price for survival, price in zip(survivals, chain.prices.token, strict=False)]
             job.k = min(job.k, max([*paying, False].index(False), 1))
+
+
+def _only(values: dict[Job, Value], *, guided: bool) -> dict[Job, Value]:
+    return {job: value for job, value in values.items() if bool(job.guide) == guided}

@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from specpool.draft.chain import Chain, Scorer
+from specpool.draft.chain import Chain, Link, Scorer
 from specpool.engine.draws import Draws, Reader
 from specpool.engine.model import Segment
-from specpool.engine.sampling import BadLogitsError
+from specpool.engine.sampling import BadLogitsError, Choice
 from specpool.engine.timing import TimedModel
 from specpool.limits import MAX_SPECULATION
 from specpool.models.emulated import pace_of
@@ -58,11 +58,12 @@ class Proposer(Stage[Draft]):
         for job, slot in batch:
             chain, sequence = self._chain(job), job.sequence
             self._scorer.advance(chain, sequence.tokens)
-            sequence.guesses = chain.tokens[:-1]
+            sequence.guesses = chain.tokens[: len(chain.tokens) - chain.unseen]
             counters.reused_guesses += min(len(chain.links), job.k)
             if chain.links:  # the pending token was a guess, and has KV
                 sequence.computed += slot.count
             else:
+                self._add_forced(job, most.get(job, 0) - 1)
                 catching_up[job] = self._catch_up(job, slot)
 
         self.passes = 0
@@ -84,7 +85,7 @@ class Proposer(Stage[Draft]):
             if chance < _LEAST_CHANCE_AHEAD or not chain.ahead:
                 return []
             most = min(2 * MAX_SPECULATION, job.tokens_left - 1, self._status.max_model_len - chain.start)
-            if self._can_grow(job, most):
+            if chain.unseen == 1 and self._can_grow(job, most):
                 jobs.append(job)
         return jobs
 
@@ -102,8 +103,11 @@ class Proposer(Stage[Draft]):
         status.acceptance = record.hits / record.trials if record.trials else 0
         status.tested_guesses, status.right_guesses = self._scorer.tested, self._scorer.right
 
-    def failure(self, message: str) -> Draft:
+    def failure(self, message: str, *, is_invalid: bool = False) -> Draft:
         return Declined(message)
+
+    def figures(self, outcome: Draft) -> tuple[int, int]:
+        return 0 if isinstance(outcome, Declined) else len(outcome.token_ids), 0
 
     def update(
         self, request_id: str, job: Job, progress: Progress, outcome: Draft, situation: Situation
@@ -121,12 +125,20 @@ class Proposer(Stage[Draft]):
             self._advance(catching_up)
             self.passes, catching_up = self.passes + 1, {}
             active = [job for job in segments if most.get(job) and job not in drafts]
+            for job in active:
+                self._add_forced(job, most[job])
         return drafts
+
+    def _add_forced(self, job: Job, most: int) -> None:
+        """Lengthens the chain, up to `most`, with tokens that need no pass of their own."""
+        if job.guide and (room := most - len((chain := self._chain(job)).links)) > 0:
+            for token in job.guide.forced(job.sequence.tokens + chain.tokens)[:room]:
+                chain.extend(Link(Choice(token, 1.0, -1, 0.0), 1.0, 1.0, forced=True))
 
     def _advance(self, catching_up: dict[Job, Segment]) -> None:
         """Only after the pass, or one that raised would leave its blocks cached."""
         for job, segment in catching_up.items():
-            job.sequence.computed += len(segment.tokens)
+            job.sequence.computed += min(len(segment.tokens), job.sequence.pending)
 
     def _to_extend(self, jobs: list[Job], most: dict[Job, int], *, runs_anyway: bool) -> list[Job]:
         chains = {job: self._chain(job) for job in jobs if self._can_grow(job, most[job])}
@@ -137,7 +149,9 @@ class Proposer(Stage[Draft]):
 
     def _can_grow(self, job: Job, most: int) -> bool:
         tokens = self._chain(job).tokens
-        return 0 < len(tokens) < most and tokens[-1] not in job.stop_ids
+        if not 0 < len(tokens) < most or tokens[-1] in job.stop_ids:
+            return False
+        return not (job.guide and job.guide.has_ended(job.sequence.tokens + tokens))
 
     def _pass(self, segments: dict[Job, Segment], probing: Collection[Job]) -> dict[Job, Draft]:
         """Adds a guess to each chain that has logits, and returns the jobs that failed."""
@@ -170,11 +184,11 @@ class Proposer(Stage[Draft]):
         sequence, start = job.sequence, job.sequence.computed
         known = min(slot.count - 1, len(sequence.tokens) - job.spec.prompt_length, PROBE_TOKENS)
         rows = 0 if not slot.catches_up else 1 if job.k else known + bool(known)
-        return self._segment(job, sequence.tokens[start : start + slot.count], start, rows)
+        return self._segment(job, sequence.tokens[start : start + slot.count] + self._chain(job).tokens, start, rows)
 
     def _last_guess(self, job: Job) -> Segment:
         chain = self._chain(job)
-        return self._segment(job, chain.tokens[-1:], chain.start + len(chain.links) - 1, 1)
+        return self._segment(job, chain.tokens[-chain.unseen :], chain.start + len(chain.links) - chain.unseen, 1)
 
     def _segment(self, job: Job, tokens: list[int], start: int, logit_rows: int) -> Segment:
         # The target's embeddings may be padded further than the draft's. Any stand-in will do for a hint.

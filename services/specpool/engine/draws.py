@@ -23,7 +23,8 @@ class Draws(Protocol):
 
     def guess(self, row: int, sampler: Sampler, tokens: Sequence[int]) -> Choice: ...
 
-    def logprobs(self, row: int, token: int, top: int) -> TokenLogprobs: ...
+    def logprobs(self, row: int, token: int, top: int) -> TokenLogprobs:
+        """`token` is the one drawn, or the one that follows the row in its history."""
 
 
 class HostDraws:

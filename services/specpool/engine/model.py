@@ -7,6 +7,11 @@ from typing import NamedTuple, Protocol
 from specpool.engine.draws import Draws, HostDraws, Reader
 from specpool.engine.kv import KvStore
 from specpool.engine.sampling import Choice, Logits
+from specpool.errors import StartupError
+
+
+class DeviceLostError(StartupError):
+    """No further pass can run in this process."""
 
 
 class Segment(NamedTuple):

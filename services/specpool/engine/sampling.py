@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specpool.engine.noise import gumbel
+from specpool.models.grammar import Guide
 from specpool.v1.common_pb2 import Logprob, SamplingParams, TokenLogprobs
 
 Logits = NDArray[np.float32]
@@ -31,8 +32,9 @@ class BadLogitsError(ArithmeticError):
 class Sampler:
     """Holds no state between tokens, so rejected drafts and changes of worker leave no trace."""
 
-    def __init__(self, params: SamplingParams, prompt_length: int, vocab_size: int) -> None:
+    def __init__(self, params: SamplingParams, prompt_length: int, vocab_size: int, guide: Guide | None = None) -> None:
         self.params = params
+        self.guide = guide
         self.prompt_length = prompt_length
         self.temperature = params.temperature if params.HasField("temperature") else 1.0
         self.top_p = params.top_p if params.HasField("top_p") else 1.0
@@ -78,8 +80,11 @@ class Sampler:
         return Choice(int(ids[first]), 1 / (1 + rest), int(ids[second]), float(weights[second]) / rest)
 
     def _scores(self, logits: Logits, tokens: Sequence[int]) -> tuple[Logits | Scores, int]:
-        """After bias and penalties, with the index of the best."""
+        """After bias, penalties and the grammar, with the index of the best."""
         scores = self._adjust(logits, tokens) if self.penalizes or len(self.bias_ids) else logits
+        if self.guide and (mask := self.guide.mask(tokens)) is not None:
+            allowed = np.unpackbits(mask, count=len(scores), bitorder="little").view(np.bool_)
+            scores = np.where(allowed, scores, scores.dtype.type(-math.inf))
         best = int(scores.argmax())  # a NaN wins, so one look finds it
         if not math.isfinite(scores[best]):
             raise BadLogitsError

@@ -5,10 +5,10 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from specpool.errors import OverloadedError, SpecpoolError, UnavailableError
+from specpool.errors import AbandonedError, InvalidRequestError, OverloadedError, SpecpoolError, UnavailableError
 from specpool.pool.gateway_side import GatewayPool
 from specpool.pool.prefix import Prefix, Progress
 from specpool.pool.replies import Survey
@@ -18,37 +18,45 @@ from specpool.v1.pool_pb2 import Commit, RequestSpec
 
 logger = logging.getLogger(__name__)
 
+MOST_UNREAD = 256  # commits. A request whose client is this far behind leaves the pool until it has caught up
 _AUDIT_S = 1.0
+_MOST_EXAMINED = 512  # stalled requests in one audit
 _STALL_S = 3600.0  # the last resort for a request whose worker lives but never finishes a batch
+
+
+class Inbox(asyncio.Queue[tuple["Flight", Commit | SpecpoolError]]):
+    pass
 
 
 @dataclass(eq=False)
 class Flight:
     """A request under way. `tokens` is the truth; the pool's copy can always be made again from it."""
 
-    id: str
     spec: RequestSpec
     tokens: list[int]
-    progress: Progress
+    inbox: Inbox
+    note: Callable[[str], None]  # for the request's trace
+    model_id: str = ""  # of the target that gave its first token
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
     started_s: float = field(default_factory=time.monotonic)
     advanced_s: float = field(default_factory=time.monotonic)
-    events: asyncio.Queue[Commit | SpecpoolError] = field(default_factory=asyncio.Queue)  # at most max_tokens
+    examined_s: float = 0.0
+    unread: int = 0
+    is_paused: bool = False
 
-    async def next_commit(self) -> Commit:
-        event = await self.events.get()
-        if isinstance(event, SpecpoolError):
-            raise event
-        return event
+    def __post_init__(self) -> None:
+        self.progress = Progress(0, self.tokens)
 
 
 class Dispatcher:
     """Only `_write` changes the pool, so a request's submissions and its removal reach Redis in order."""
 
-    def __init__(self, pool: GatewayPool, max_requests: int, outage_s: float) -> None:
+    def __init__(self, pool: GatewayPool, tokenizer_id: str, outage_s: float) -> None:
         self.workers: list[WorkerStatus] = []
         self.outage: str | None = None  # set once requests have stopped waiting for Redis or a target to come back
+        self.resubmissions = 0
         self._pool = pool
-        self._max_requests = max_requests
+        self._tokenizer_id = tokenizer_id
         self._outage_s = outage_s
         self._flights: dict[str, Flight] = {}
         self._to_submit: dict[str, Flight] = {}
@@ -56,23 +64,37 @@ class Dispatcher:
         self._changed = asyncio.Event()
         self._joined = False
         self._complaint = ""
-        self._served_s = time.monotonic()
+        self._served_s = self._swept_s = time.monotonic()
+        self._full_since_s: float | None = None
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        """Whether requests are waiting for Redis to have room for them."""
+        return self._full_since_s is not None
 
     @contextlib.contextmanager
-    def fly(self, spec: RequestSpec, prompt: Sequence[int]) -> Iterator[Flight]:
+    def fly(self, flight: Flight) -> Iterator[Flight]:
         """Leaving the block cancels the request, if it has not ended."""
-        self.check_room()
-        flight = Flight(secrets.token_hex(12), spec, list(prompt), Progress(0, prompt))
         self._flights[flight.id] = flight
         self._submit_soon(flight)
         try:
             yield flight
         finally:
-            self._end(flight)
+            self.end(flight)
 
-    def check_room(self) -> None:
-        if len(self._flights) >= self._max_requests:
-            raise OverloadedError(f"the gateway already has {self._max_requests} requests (--max-requests)")
+    async def next_commit(self, inbox: Inbox) -> tuple[Flight, Commit]:
+        flight, event = await inbox.get()
+        if isinstance(event, SpecpoolError):
+            raise event
+        flight.unread -= 1
+        if flight.is_paused and flight.unread <= MOST_UNREAD // 4 and flight.id in self._flights:
+            flight.is_paused, flight.advanced_s = False, time.monotonic()
+            self._submit_soon(flight)
+        return flight, event
+
+    def end(self, flight: Flight) -> None:
+        if self._flights.pop(flight.id, None):
+            self._withdraw(flight)
 
     async def run(self) -> None:
         try:
@@ -80,18 +102,19 @@ class Dispatcher:
                 tasks.create_task(self._write())
                 tasks.create_task(self._read())
         finally:
-            self._fail(list(self._flights.values()), "the gateway is shutting down")
+            self._fail(self._flights.values(), UnavailableError, "the gateway is shutting down")
             with contextlib.suppress(UnavailableError):
                 await self._pool.leave()
 
     async def survey(self) -> Survey:
         """Also refreshes `workers`."""
         try:
-            self.workers = await self._pool.heartbeat()
-            return await self._pool.survey()
-        except UnavailableError as error:
-            self._lose_pool(error)
-            return Survey()
+            if self._joined:
+                self.workers = await self._pool.heartbeat()
+                return await self._pool.survey()
+        except UnavailableError:
+            self.workers = []  # the next heartbeat will tell whether to join again
+        return Survey()
 
     def counts(self) -> tuple[int, int]:
         """The requests that have no token yet, and the rest. Any thread may call this."""
@@ -124,6 +147,9 @@ class Dispatcher:
     async def _read(self) -> None:
         while True:
             try:
+                if not self._pool.is_connected:
+                    await asyncio.sleep(HEARTBEAT_S / 10)
+                    continue
                 for commit in await self._pool.read_commits():
                     self._deliver(commit)
             except UnavailableError as error:
@@ -133,7 +159,7 @@ class Dispatcher:
     async def _join(self) -> None:
         self._joined = True  # first, so that a read that fails meanwhile is not forgotten
         await self._pool.join()
-        self._to_submit, self._to_remove = dict(self._flights), []
+        self._to_submit, self._to_remove = {flight.id: flight for flight in self._in_the_pool()}, []
         if self._complaint:
             logger.info("joined the pool again, with %d requests", len(self._flights))
             self._complaint = ""
@@ -143,42 +169,81 @@ class Dispatcher:
             removed, self._to_remove = self._to_remove, []
             await self._pool.remove(removed)
         for request_id in list(self._to_submit):
-            if flight := self._to_submit.pop(request_id, None):
-                flight.progress.incarnation += 1
-                age_s = time.monotonic() - flight.started_s
-                await self._pool.submit(flight.id, flight.spec, flight.tokens, flight.progress.prefix, age_s)
+            if (flight := self._to_submit.pop(request_id, None)) and not await self._submit(flight):
+                return
+        self._full_since_s = None
+
+    async def _submit(self, flight: Flight) -> bool:
+        """A request for which Redis has no memory waits here, for those in the pool to end."""
+        flight.progress.incarnation += 1
+        try:
+            age_s = time.monotonic() - flight.started_s
+            await self._pool.submit(flight.id, flight.spec, flight.tokens, flight.progress.prefix, age_s)
+        except OverloadedError:
+            if flight.id in self._flights:
+                self._to_submit = {flight.id: flight} | self._to_submit
+            if self._full_since_s is None:
+                logger.warning("Redis is out of memory; new requests are refused until it has room")
+                self._full_since_s = time.monotonic()
+            return False
+        if self._full_since_s:
+            self._full_since_s = time.monotonic()
+        if flight.examined_s:
+            self.resubmissions += 1
+            flight.note("submitted again")
+        flight.examined_s = time.monotonic()
+        return True
 
     async def _audit(self) -> None:
         """Finds what Redis has lost without a broken connection to show for it."""
-        found = await self._pool.incarnations()
+        now_s = time.monotonic()
+        stalled = [
+            flight for flight in self._in_the_pool() if now_s - flight.advanced_s > _AUDIT_S and flight.examined_s
+        ]
+        stalled = sorted(stalled, key=lambda flight: flight.examined_s)[:_MOST_EXAMINED]
+        for flight in stalled:
+            flight.examined_s = now_s
+        found = await self._pool.incarnations([flight.id for flight in stalled])
         self._to_remove += found.keys() - self._flights.keys()
-        for flight in self._flights.values():
+        for flight in self._in_the_pool():
             if found.get(flight.id) != flight.progress.incarnation:
                 self._submit_soon(flight)
 
     def _deliver(self, commit: Commit) -> None:
         flight = self._flights.get(commit.request_id)
-        if flight is None or commit.incarnation != flight.progress.incarnation:
-            return
+        if flight is None or flight.is_paused or commit.incarnation != flight.progress.incarnation:
+            return None
         if Prefix(commit.incarnation, commit.length, commit.hash) != flight.progress.prefix:
-            self._submit_soon(flight)
-            return
+            return self._submit_soon(flight)
+        if commit.error:
+            return self._fail([flight], InvalidRequestError if commit.is_invalid else SpecpoolError, commit.error)
+        if commit.model_id:
+            flight.model_id = flight.model_id or commit.model_id
+            if (commit.model_id, commit.tokenizer_id) != (flight.model_id, self._tokenizer_id):
+                return self._fail([flight], AbandonedError, "the pool's model has changed, and no answer mixes two")
         flight.tokens += commit.token_ids
         flight.progress.extend(commit.token_ids)
-        flight.advanced_s = time.monotonic()
-        flight.events.put_nowait(SpecpoolError(commit.error) if commit.error else commit)
-        if commit.finish_reason or commit.error:
-            self._end(flight)
+        flight.advanced_s, flight.unread = time.monotonic(), flight.unread + 1
+        flight.inbox.put_nowait((flight, commit))
+        if commit.finish_reason:
+            self.end(flight)
+        elif flight.unread >= MOST_UNREAD:
+            flight.is_paused = True
+            self._withdraw(flight)
+        return None
+
+    def _in_the_pool(self) -> Iterator[Flight]:
+        return (flight for flight in self._flights.values() if not flight.is_paused)
 
     def _submit_soon(self, flight: Flight) -> None:
-        self._to_submit[flight.id] = flight
-        self._changed.set()
-
-    def _end(self, flight: Flight) -> None:
-        if self._flights.pop(flight.id, None):
-            self._to_submit.pop(flight.id, None)
-            self._to_remove.append(flight.id)
+        if flight.id not in self._to_submit:
+            self._to_submit[flight.id] = flight
             self._changed.set()
+
+    def _withdraw(self, flight: Flight) -> None:
+        self._to_submit.pop(flight.id, None)
+        self._to_remove.append(flight.id)
+        self._changed.set()
 
     def _lose_pool(self, error: UnavailableError) -> None:
         if not self._complaint:
@@ -193,11 +258,15 @@ class Dispatcher:
         if now_s - self._served_s > self._outage_s:
             cause = self._complaint or "no target worker is live"
             self.outage = f"gave up after {self._outage_s:g} s: {cause}"
-            self._fail(list(self._flights.values()), self.outage)
-        stalled = [flight for flight in self._flights.values() if now_s - flight.advanced_s > _STALL_S]
-        self._fail(stalled, f"the request made no progress for {_STALL_S:g} s")
+            self._fail(self._flights.values(), AbandonedError, self.outage)
+        if self._full_since_s and now_s - self._full_since_s > self._outage_s:
+            cause = f"gave up after {self._outage_s:g} s: Redis is out of memory"
+            self._fail(self._to_submit.values(), AbandonedError, cause)
+        if now_s - self._swept_s > _AUDIT_S:
+            self._swept_s, stalled = now_s, (f for f in self._in_the_pool() if now_s - f.advanced_s > _STALL_S)
+            self._fail(stalled, AbandonedError, f"the request made no progress for {_STALL_S:g} s")
 
-    def _fail(self, flights: list[Flight], message: str) -> None:
-        for flight in flights:
-            flight.events.put_nowait(UnavailableError(message))
-            self._end(flight)
+    def _fail(self, flights: Iterable[Flight], kind: type[SpecpoolError], message: str) -> None:
+        for flight in list(flights):
+            flight.inbox.put_nowait((flight, kind(message)))
+            self.end(flight)

@@ -1,156 +1,269 @@
-"""What both protocols do with a request: check it, tokenize it, and turn its commits into text."""
+"""What both protocols do with a call: let it in, have it checked and tokenized, and stream its answers."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+import contextlib
+import logging
+import math
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
-from specpool.errors import InvalidRequestError, ModelNotFoundError, UnavailableError
-from specpool.gateway.dispatch import Dispatcher
-from specpool.gateway.text import Detokenizer, StopScanner
-from specpool.models.tokenizer import Tokenizer, tokenizer_mismatch
-from specpool.params import check_token_ids, resolve
-from specpool.v1.common_pb2 import FINISH_REASON_STOP, WorkerStatus
-from specpool.v1.gateway_pb2 import GenerateRequest, GenerateResponse, PassCost, PoolStatus, Summary
+from opentelemetry.trace import Tracer
+
+from specpool.errors import InvalidRequestError, ModelNotFoundError, OverloadedError, SpecpoolError, UnavailableError
+from specpool.gateway.access import Keys
+from specpool.gateway.admission import Admission, Admitted, count_answers
+from specpool.gateway.dispatch import Dispatcher, Flight, Inbox
+from specpool.gateway.metrics import GatewayMetrics
+from specpool.gateway.readiness import Readiness
+from specpool.gateway.seats import Seats
+from specpool.gateway.visit import CHAT, COMPLETION, Visit
+from specpool.limits import MAX_BODY_BYTES
+from specpool.params import check_token_ids
+from specpool.v1 import gateway_pb2 as wire
+from specpool.v1.common_pb2 import FINISH_REASON_LENGTH, Logprob, SamplingParams, TokenLogprobs
+from specpool.v1.gateway_pb2 import GenerateRequest, GenerateResponse
 from specpool.v1.pool_pb2 import Commit, RequestSpec
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_SMALL_BYTES = 1 << 16
+_MOST_TOKENIZED = 1 << 21  # characters or tokens, in a call that does nothing else
 
 
 @dataclass(frozen=True)
-class Admitted:
-    prompt: list[int]
-    spec: RequestSpec
-    stop: list[str]
+class Terms:
+    max_requests: int
+    reader_timeout_s: float
+    urgent_tenants: frozenset[str]
 
 
 class Frontend:
     def __init__(
-        self, dispatcher: Dispatcher, tokenizer: Tokenizer, eos_ids: frozenset[int], awaited: Mapping[str, int]
+        self,
+        dispatcher: Dispatcher,
+        admission: Admission,
+        readiness: Readiness,
+        keys: Keys,
+        terms: Terms,
+        tracer: Tracer | None,
     ) -> None:
-        """`awaited` counts, by role, the workers that must have joined before the gateway is first ready."""
-        self.model = tokenizer.name
-        self.admitted = 0
+        self.model = admission.tokenizer.name
+        self.readiness = readiness
+        self.keys = keys
+        self.template = admission.template
+        self.metrics = GatewayMetrics(dispatcher, self.model)
         self._dispatcher = dispatcher
-        self._tokenizer = tokenizer
-        self._eos_ids = eos_ids
-        self._awaited = awaited
-        self._last_targets: list[WorkerStatus] = []  # empty until the gateway has first been ready
-        self._tokenizing = ThreadPoolExecutor(1, "tokenizer")  # off the event loop, which streams for everyone
+        self._admission = admission
+        self._terms = terms
+        self._tracer = tracer
+        self._seats = Seats(terms.max_requests)
+        self._visits: set[Visit] = set()
+        # Off the event loop, which streams for everyone. Large requests and grammars queue apart from the rest.
+        self._threads = {lane: ThreadPoolExecutor(1, f"admit-{lane}") for lane in ("small", "large", "grammar")}
 
-    def obstacle(self) -> str | None:
-        """Why a request cannot be served now, if it cannot."""
-        for target in self._targets():
-            if target.tokenizer_id != self._tokenizer.id:
-                return str(tokenizer_mismatch(self.model, target.model))
-        roles = [worker.role for worker in self._dispatcher.workers]
-        if not self._last_targets and any(roles.count(role) < count for role, count in self._awaited.items()):
-            return "workers are still starting"
-        if "target" not in roles:
-            return "no target worker is live, or Redis is out of reach"
-        self._last_targets = self._targets()
-        return None
+    @contextlib.contextmanager
+    def visit(self, operation: str, headers: Mapping[str, str], body_bytes: int) -> Iterator[Visit]:
+        """Spans a whole call. Nothing but a SpecpoolError or a cancellation leaves it."""
+        visit, error_type = Visit(operation, self.model, headers, self._tracer), None
+        self._visits.add(visit)
+        try:
+            visit.tenant = self.keys.tenant_of(headers.get("authorization"))
+            self._seat(visit, 1)
+            self.count_body(visit, body_bytes)
+            yield visit
+        except SpecpoolError as error:
+            error_type = error.code.name.lower()
+            raise
+        except (asyncio.CancelledError, GeneratorExit, ConnectionError):
+            error_type = None if visit.summaries and len(visit.summaries) == visit.seats else "cancelled"
+            if visit.is_dropped and visit.task and not visit.task.uncancel():
+                raise UnavailableError("the client stopped reading for too long (--reader-timeout)") from None
+            raise
+        except Exception as error:
+            error_type = "internal"
+            logger.exception("the gateway has failed on a request", extra=visit.tags)
+            raise SpecpoolError(f"the gateway has failed; its log has the cause, under {visit.id}") from error
+        finally:
+            self._visits.discard(visit)
+            self._seats.give_back(visit.tenant.id, visit.seats, visit.body_bytes)
+            duration_s = time.monotonic() - visit.started_s
+            visit.end(error_type, duration_s)
+            if operation in (CHAT, COMPLETION):
+                self.metrics.visit_ended(visit, error_type, duration_s)
 
-    def refusal(self) -> str | None:
-        """Why a request is not even taken. Those that come during an outage wait for its end, as older ones do."""
-        obstacle = self.obstacle()
-        if obstacle and self._last_targets and not self._targets():
-            return self._dispatcher.outage
-        return obstacle
+    def count_body(self, visit: Visit, body_bytes: int) -> None:
+        """A chunked or compressed body's size is known only as it comes."""
+        if body_bytes > MAX_BODY_BYTES:
+            raise InvalidRequestError(f"the body is too large: a request has at most {MAX_BODY_BYTES} bytes")
+        if body_bytes > visit.body_bytes:
+            self._seats.take_bytes(
+                visit.tenant.id, body_bytes - visit.body_bytes, is_shared=self.keys.has_several_tenants
+            )
+            visit.body_bytes = body_bytes
 
-    def max_model_len(self) -> int | None:
-        return min((target.max_model_len for target in self._targets()), default=None)
+    def drop_stalled_readers(self) -> None:
+        latest_s = time.monotonic() - self._terms.reader_timeout_s
+        for visit in self._visits:
+            if visit.task and (visit.unread_since_s or math.inf) < latest_s:
+                logger.warning("the client has stopped reading (--reader-timeout)", extra=visit.tags)
+                visit.unread_since_s, visit.is_dropped = None, True
+                visit.task.cancel()
 
-    def emulated_slowdown(self) -> float:
-        return max((target.emulated_slowdown for target in self._targets()), default=0)
+    async def off_the_loop(self, visit: Visit, work: Callable[[], Result], *, has_grammar: bool = False) -> Result:
+        lane = "large" if visit.body_bytes > _SMALL_BYTES else "grammar" if has_grammar else "small"
+        return await asyncio.get_running_loop().run_in_executor(self._threads[lane], work)
 
-    async def status(self) -> PoolStatus:
+    async def tokenize(self, visit: Visit, request: wire.TokenizeRequest) -> wire.TokenizeResponse:
+        self.check_model(request.model)
+        tokens = await self.off_the_loop(
+            visit, lambda: self._admission.tokenize(request, request.text, _MOST_TOKENIZED)
+        )
+        return wire.TokenizeResponse(token_ids=tokens, max_model_len=self.readiness.max_model_len() or 0)
+
+    async def detokenize(self, visit: Visit, request: wire.DetokenizeRequest) -> wire.DetokenizeResponse:
+        self.check_model(request.model)
+        tokenizer, vocab_size = self._admission.tokenizer, self.readiness.bounds().vocab_size
+        if len(request.token_ids) > _MOST_TOKENIZED:
+            raise InvalidRequestError(f"tokens has more than {_MOST_TOKENIZED} ids", "tokens")
+
+        def decode() -> str:
+            check_token_ids("tokens", request.token_ids, vocab_size)
+            return tokenizer.decode(list(request.token_ids), special_tokens=True)
+
+        return wire.DetokenizeResponse(text=await self.off_the_loop(visit, decode))
+
+    def check_model(self, model: str) -> None:
+        if model and model != self.model:
+            raise ModelNotFoundError(f"unknown model {model!r:.200}; this pool serves {self.model!r}", "model")
+
+    async def admit(self, visit: Visit, request: GenerateRequest) -> list[Admitted]:
+        self.check_model(request.model)
+        count = count_answers(request)
+        if (
+            request.priority < 0
+            and self.keys.has_several_tenants
+            and visit.tenant.name not in self._terms.urgent_tenants
+        ):
+            raise InvalidRequestError("a priority below 0 is only for tenants that --urgent-tenant names", "priority")
+        if self._dispatcher.is_out_of_memory and not request.resume:
+            raise OverloadedError("Redis is out of memory")
+        self._seat(visit, count)
+        bounds, has_grammar = self.readiness.bounds(), request.HasField("structured_output") or bool(request.chat.tools)
+        admitted = await self.off_the_loop(
+            visit, lambda: self._admission.admit(request, bounds), has_grammar=has_grammar
+        )
+        for each in admitted:
+            each.spec.tenant, each.spec.request_id = visit.tenant.id, visit.id
+            each.spec.trace.update(visit.trace)
+        self.metrics.totals["requests"] += 1
+        visit.describe(admitted[0].spec.sampling, count)
+        return admitted
+
+    async def generate(
+        self, visit: Visit, request: GenerateRequest, admitted: list[Admitted]
+    ) -> AsyncGenerator[GenerateResponse]:
+        """One response for each round of each answer. Closing the generator cancels them."""
+        n, inbox = max(request.n, 1), Inbox()
+        scores = await self._score(visit, admitted, n) if request.echo and request.sampling.HasField("logprobs") else {}
+        with contextlib.ExitStack() as stack:
+            going: dict[Flight, _Going] = {}
+            for each in admitted:
+                flight = Flight(each.spec, each.tokens, inbox, visit.note, each.model_id)
+                going[flight] = _Going(each)
+                if each.generates:
+                    stack.enter_context(self._dispatcher.fly(flight))
+                else:
+                    inbox.put_nowait((flight, Commit(finish_reason=FINISH_REASON_LENGTH)))
+            while going:
+                flight, commit = await self._dispatcher.next_commit(inbox)
+                if not (own := going.get(flight)):  # it has met a stop string
+                    continue
+                each, is_first = own.admitted, not own.admitted.answer.summary.completion_tokens
+                response = each.answer.add(commit)
+                response.index = each.index
+                if is_first and each.echo is not None:
+                    response.prompt = each.echo
+                    response.prompt_logprobs.extend(scores.get(each.index // n, ()))
+                if is_first and request.resumable:
+                    prompt = each.tokens[: each.spec.prompt_length]
+                    response.start.CopyFrom(
+                        wire.Start(prompt_token_ids=prompt, sampling=each.spec.sampling, model_id=flight.model_id)
+                    )
+                self._count(visit, own, response, is_first, counts_prompt=is_first and each.index % n == 0)
+                if each.answer.summary.finish_reason:
+                    self._dispatcher.end(flight)
+                    del going[flight]
+                visit.unread_since_s = own.last_s
+                yield response
+                visit.unread_since_s = None
+
+    async def status(self) -> wire.PoolStatus:
         survey = await self._dispatcher.survey()
-        return PoolStatus(
+        return wire.PoolStatus(
             model=self.model,
-            ready=self.obstacle() is None,
+            ready=self.readiness.obstacle() is None,
             workers=self._dispatcher.workers,
             requests=survey.requests,
             waiting_requests=survey.waiting,
-            costs={load.id: PassCost(**load.cost._asdict()) for load in survey.loads},
+            costs={load.id: wire.PassCost(**load.cost._asdict()) for load in survey.loads},
         )
 
-    async def admit(self, request: GenerateRequest) -> Admitted:
-        if request.model and request.model != self.model:
-            raise ModelNotFoundError(f"unknown model {request.model!r:.200}; this pool serves {self.model!r}")
-        self._dispatcher.check_room()
-        if refusal := self.refusal():
-            raise UnavailableError(refusal)
-        targets = self._last_targets
-        max_model_len = min(target.max_model_len for target in targets)
-        vocab_size = min(target.vocab_size for target in targets)
-        prompt = await asyncio.get_running_loop().run_in_executor(
-            self._tokenizing, self._encode, request, max_model_len
-        )
-        sampling = resolve(
-            request.sampling,
-            prompt_length=len(prompt),
-            max_model_len=max_model_len,
-            vocab_size=vocab_size,
-            eos_ids=self._eos_ids,
-        )
-        check_token_ids("the prompt", prompt, vocab_size)
-        self.admitted += 1
-        return Admitted(prompt, RequestSpec(prompt_length=len(prompt), sampling=sampling), list(request.sampling.stop))
+    def _seat(self, visit: Visit, seats: int) -> None:
+        if seats > visit.seats:
+            self._seats.take(visit.tenant.id, visit.seats, seats, is_shared=self.keys.has_several_tenants)
+            visit.seats = seats
 
-    async def generate(self, request: Admitted) -> AsyncGenerator[GenerateResponse]:
-        """One response for each round. Closing the generator cancels the request."""
-        answer = _Answer(request, self._tokenizer)
-        with self._dispatcher.fly(request.spec, request.prompt) as flight:
-            while not (response := answer.add(await flight.next_commit())).HasField("summary"):
-                yield response
-        yield response
+    async def _score(self, visit: Visit, admitted: list[Admitted], n: int) -> dict[int, list[TokenLogprobs]]:
+        """By prompt. Each is a request of its own, so that the answers can still use the prefix cache."""
+        inbox, flights, scores = Inbox(), {}, {}
+        with contextlib.ExitStack() as stack:
+            for index, each in {each.index // n: each for each in admitted if each.echo is not None}.items():
+                spec = RequestSpec()
+                spec.CopyFrom(each.spec)
+                spec.sampling.CopyFrom(
+                    SamplingParams(max_tokens=1, temperature=0, speculation=0, logprobs=each.spec.sampling.logprobs)
+                )
+                spec.scores_prompt, spec.grammar = True, ""
+                flight = Flight(spec, list(each.tokens), inbox, visit.note)
+                flights[stack.enter_context(self._dispatcher.fly(flight))] = index, each
+            for _ in flights:
+                flight, commit = await self._dispatcher.next_commit(inbox)
+                index, each = flights[flight]
+                first = TokenLogprobs(chosen=Logprob(token_id=each.tokens[0], logprob=math.nan))
+                entries = each.answer.spelt([first, *commit.prompt_logprobs])
+                scores[index] = await asyncio.get_running_loop().run_in_executor(self._threads["large"], list, entries)
+        return scores
 
-    def _targets(self) -> list[WorkerStatus]:
-        return [worker for worker in self._dispatcher.workers if worker.role == "target"]
+    def _count(
+        self, visit: Visit, own: "_Going", response: GenerateResponse, is_first: bool, *, counts_prompt: bool
+    ) -> None:
+        now_s, summary = time.monotonic(), own.admitted.answer.summary
+        if own.last_s:
+            self.metrics.round_gaps.observe(now_s - own.last_s)
+        else:
+            own.first_s, own.first_tokens = now_s, summary.completion_tokens
+        if is_first and visit.first_token_s is None:
+            visit.first_token_s = now_s - visit.started_s
+            self.metrics.first_token(visit, visit.first_token_s)
+        if counts_prompt:
+            visit.prompt_tokens += summary.prompt_tokens
+            visit.cached_tokens += summary.cached_tokens
+        own.last_s = now_s
+        visit.completion_tokens += len(response.token_ids)
+        if summary.finish_reason:
+            later = summary.completion_tokens - own.first_tokens
+            visit.summaries[response.index] = summary
+            self.metrics.answer_ended(visit, summary.finish_reason, (now_s - own.first_s) / later if later else None)
 
-    def _encode(self, request: GenerateRequest, max_model_len: int) -> list[int]:
-        messages = [{"role": message.role, "content": message.content} for message in request.chat.messages]
-        characters = len(request.text) + sum(len(message["content"]) + 1 for message in messages)
-        if characters > max_model_len * self._tokenizer.longest_token:
-            raise InvalidRequestError(
-                f"the prompt is too long: {characters} characters cannot fit the model's context of {max_model_len}"
-            )
-        if not all(message["role"] for message in messages):
-            raise InvalidRequestError("every chat message needs a role")
-        if messages:
-            return self._tokenizer.encode_chat(messages)
-        return self._tokenizer.encode(request.text) if request.text else list(request.token_ids.ids)
 
-
-class _Answer:
-    """Text, logprobs and usage all end at the token that completes a stop, wherever in a round it falls."""
-
-    def __init__(self, request: Admitted, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer.decode, request.prompt)
-        self._scanner = StopScanner(request.stop)
-        self._stop_ids = frozenset(request.spec.sampling.stop_token_ids)
-        self._summary = Summary(prompt_tokens=len(request.prompt), seed=request.spec.sampling.seed)
-
-    def add(self, commit: Commit) -> GenerateResponse:
-        response, summary = GenerateResponse(), self._summary
-        for token in commit.token_ids:
-            response.token_ids.append(token)
-            if token not in self._stop_ids:
-                response.text += self._scanner.push(self._detokenizer.push(token))
-            if self._scanner.stopped:
-                break
-        kept = len(response.token_ids)
-        response.logprobs.extend(commit.logprobs[:kept])
-        for entry in response.logprobs:
-            for logprob in (entry.chosen, *entry.top):
-                logprob.token = self._tokenizer.token_bytes(logprob.token_id)
-
-        summary.completion_tokens += kept
-        summary.speculation.rounds += 1
-        summary.speculation.drafted_tokens += commit.drafted_tokens
-        summary.speculation.accepted_tokens += min(commit.accepted_tokens, kept)
-        if commit.finish_reason or self._scanner.stopped:
-            response.text += self._scanner.push(self._detokenizer.flush()) + self._scanner.flush()
-            summary.finish_reason = FINISH_REASON_STOP if self._scanner.stopped else commit.finish_reason
-            response.summary.CopyFrom(summary)
-        return response
+@dataclass
+class _Going:
+    admitted: Admitted
+    first_s: float = 0.0
+    last_s: float = 0.0
+    first_tokens: int = 0

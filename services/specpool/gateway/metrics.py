@@ -2,25 +2,86 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
-from prometheus_client.core import Metric
+from prometheus_client import Histogram
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from specpool.gateway.dispatch import Dispatcher
-from specpool.gateway.frontend import Frontend
-from specpool.telemetry.families import Families
+from specpool.gateway.visit import PROVIDER, Visit
+from specpool.params import FINISH_REASONS
+from specpool.telemetry.families import SECONDS, Families
+
+_LABELS = ["gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model"]
+_ERROR_TYPES = ("invalid_argument", "unauthenticated", "resource_exhausted", "unavailable", "internal", "cancelled")
+_COUNTERS = {
+    "requests": "Requests admitted",
+    "prompt_tokens": "In the prompts of requests that have ended",
+    "cached_prompt_tokens": "Those among them that were not computed",
+    "completion_tokens": "In the answers of requests that have ended",
+}
 
 
 class GatewayMetrics:
-    def __init__(self, dispatcher: Dispatcher, frontend: Frontend) -> None:
+    def __init__(self, dispatcher: Dispatcher, model: str) -> None:
+        self.totals = dict.fromkeys(_COUNTERS, 0)
         self._dispatcher = dispatcher
-        self._frontend = frontend
+        self._model = model
         self._families = Families("gateway", time.process_time())
+        self._answers = Counter[str](dict.fromkeys(FINISH_REASONS.values(), 0))
+        self._errors = Counter[str](dict.fromkeys(_ERROR_TYPES, 0))  # from 0, or rate() would miss each one's first
+        self.round_gaps = self._families.histogram("round_gap_seconds", "Between an answer's rounds", SECONDS)
+
+        def histogram(name: str, meaning: str, *labels: str) -> Histogram:
+            return Histogram(
+                f"gen_ai_server_{name}_seconds", meaning, [*_LABELS, *labels], registry=None, buckets=SECONDS
+            )
+
+        self._duration = histogram("request_duration", "Of whole requests", "error_type")
+        self._first_token = histogram("time_to_first_token", "From a request's arrival")
+        self._per_token = histogram("time_per_output_token", "Each answer's mean, after its first token")
+
+    def first_token(self, visit: Visit, seconds: float) -> None:
+        self._first_token.labels(visit.operation, PROVIDER, self._model).observe(seconds)
+
+    def answer_ended(self, visit: Visit, finish_reason: int, token_s: float | None) -> None:
+        self._answers[FINISH_REASONS[finish_reason]] += 1
+        if token_s is not None:
+            self._per_token.labels(visit.operation, PROVIDER, self._model).observe(token_s)
+
+    def visit_ended(self, visit: Visit, error_type: str | None, duration_s: float) -> None:
+        self._duration.labels(visit.operation, PROVIDER, self._model, error_type or "").observe(duration_s)
+        self.totals["prompt_tokens"] += visit.prompt_tokens
+        self.totals["cached_prompt_tokens"] += visit.cached_tokens
+        self.totals["completion_tokens"] += visit.completion_tokens
+        if error_type:
+            self._errors[error_type] += 1
 
     def collect(self) -> Iterator[Metric]:
-        families, (waiting, running) = self._families, self._dispatcher.counts()
-        scores = [worker.acceptance for worker in self._dispatcher.workers if worker.tested_guesses]
+        families, dispatcher, (waiting, running) = self._families, self._dispatcher, self._dispatcher.counts()
+        scores = [worker.acceptance for worker in dispatcher.workers if worker.tested_guesses]
         yield from families.common(waiting, time.process_time(), fmean(scores) if scores else math.nan)
         yield families.gauge("running_requests", "Requests that have had their first token", running)
-        yield families.counter("requests", "Requests admitted", self._frontend.admitted)
+        for name, meaning in _COUNTERS.items():
+            yield families.counter(name, meaning, self.totals[name])
+        yield families.counter("resubmissions", "Requests given to the pool again", dispatcher.resubmissions)
+        yield families.counters("answers", "Answers that have ended", "finish_reason", dict(self._answers))
+        yield families.counters("errors", "Requests refused, failed or cancelled", "error_type", dict(self._errors))
+        for histogram in (self._duration, self._first_token, self._per_token):
+            yield from histogram.collect()
+
+        targets = [worker for worker in dispatcher.workers if worker.role == "target"]
+        yield families.gauge("pool_targets", "Live targets that it sees; 0 without Redis", len(targets))
+        blocks = sum(target.kv_blocks for target in targets)
+        usage = sum(target.kv_blocks_in_use for target in targets) / blocks if blocks else 1.0
+        # The Gateway API Inference Extension reads these by default.
+        for name, value in {
+            "num_requests_waiting": waiting,
+            "num_requests_running": running,
+            "kv_cache_usage_perc": usage,
+        }.items():
+            family = GaugeMetricFamily(f"vllm:{name}", "For routers that know vLLM's name", labels=["model_name"])
+            family.add_metric([self._model], value)
+            yield family

@@ -1,34 +1,38 @@
 """The gateway process."""
 
 import asyncio
-import contextlib
 import logging
 import secrets
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
+from opentelemetry.trace import Tracer
 
+from specpool.gateway.access import Keys
+from specpool.gateway.admission import Admission
 from specpool.gateway.dispatch import Dispatcher
-from specpool.gateway.frontend import Frontend
+from specpool.gateway.frontend import Frontend, Terms
 from specpool.gateway.http.connections import Connections
 from specpool.gateway.http.routes import build_app
-from specpool.gateway.metrics import GatewayMetrics
+from specpool.gateway.readiness import Readiness
+from specpool.gateway.rpc import GatewayService
+from specpool.gateway.tls import Tls
 from specpool.host.ports import join_address, listen
-from specpool.models.checkpoint import Checkpoint
-from specpool.models.tokenizer import Tokenizer
+from specpool.pool.address import PoolAddress
 from specpool.pool.gateway_side import GatewayPool
-from specpool.pool.scripts import PoolAddress
-from specpool.rpc import Context, RpcServer, errors_as_status
+from specpool.rpc import RpcServer
 from specpool.telemetry.endpoint import Endpoint
 from specpool.telemetry.pulse import Pulse
-from specpool.v1.gateway_pb2 import GenerateRequest, GenerateResponse, GetPoolStatusRequest, PoolStatus
-from specpool.v1.gateway_pb2_grpc import GatewayServicer, add_GatewayServicer_to_server
+from specpool.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 
 logger = logging.getLogger(__name__)
 
 _LAST_WORDS_S = 1.0  # to tell clients why their requests have failed
+_CHORES_S = 1.0
+_BACKLOG = 4096  # connections that a burst may open at once
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,9 @@ class GatewaySettings:
     host: str
     http_port: int
     grpc_port: int
-    max_requests: int
+    terms: Terms
+    keys: Keys
+    tls: Tls | None
     outage_s: float
     awaited: Mapping[str, int]
     metrics_port: int
@@ -47,53 +53,53 @@ class GatewaySettings:
     stall_timeout_s: float
 
 
-class GatewayService(GatewayServicer):
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
-
-    async def Generate(self, request: GenerateRequest, context: Context) -> AsyncIterator[GenerateResponse]:
-        async with errors_as_status(context):
-            admitted = await self._frontend.admit(request)
-            async with contextlib.aclosing(self._frontend.generate(admitted)) as responses:
-                async for response in responses:
-                    yield response
-
-    async def GetPoolStatus(self, request: GetPoolStatusRequest, context: Context) -> PoolStatus:
-        return await self._frontend.status()
-
-
 class GatewayServer:
     """Made on the event loop."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: GatewaySettings) -> None:
+    def __init__(self, admission: Admission, settings: GatewaySettings, tracer: Tracer | None) -> None:
         self._settings = settings
         self._http_socket = listen(settings.host, settings.http_port, "--http-port")
-        self._rpc = RpcServer(settings.host, settings.grpc_port, ["Gateway"], settings.connection_age_s)
+        self._rpc = RpcServer(
+            settings.host,
+            settings.grpc_port,
+            ["Gateway"],
+            tls=settings.tls.for_grpc if settings.tls else None,
+            connection_age_s=settings.connection_age_s,
+        )
         self._endpoint = Endpoint(settings.host, settings.metrics_port)
         pool = GatewayPool(settings.pool, f"gateway-{secrets.token_hex(4)}")
-        self._dispatcher = Dispatcher(pool, settings.max_requests, settings.outage_s)
-        self._frontend = Frontend(self._dispatcher, Tokenizer(checkpoint), checkpoint.eos_ids, settings.awaited)
+        self._dispatcher = Dispatcher(pool, admission.tokenizer.id, settings.outage_s)
+        self._readiness = Readiness(self._dispatcher, admission.tokenizer, settings.awaited)
+        self._frontend = Frontend(self._dispatcher, admission, self._readiness, settings.keys, settings.terms, tracer)
         add_GatewayServicer_to_server(GatewayService(self._frontend), self._rpc.server)
         self._connections = Connections(settings.connection_age_s)
         app = build_app(self._frontend, self._endpoint, self._connections)
         # Cancelling a handler when its client hangs up is what cancels the request.
         self._http = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=None)
         self._pulse = Pulse("the event loop", settings.stall_timeout_s)
+        self._chores_s = 0.0
         self._closing: asyncio.Future[Any] | None = None
 
     async def serve(self) -> None:
         """Runs until SIGINT, or until it has drained after SIGTERM."""
-        host, frontend, connections = self._settings.host, self._frontend, self._connections
+        host, tls, connections = self._settings.host, self._settings.tls, self._connections
         dispatching = asyncio.create_task(self._dispatcher.run())
         await self._http.setup()
         try:
-            await web.SockSite(self._http, self._http_socket).start()
+            await web.SockSite(
+                self._http, self._http_socket, ssl_context=tls.for_http if tls else None, backlog=_BACKLOG
+            ).start()
             await self._rpc.start()
             ports = (self._http_socket.getsockname()[1], self._rpc.port)
-            logger.info("listening on http://%s and, for gRPC, %s", *(join_address(host, port) for port in ports))
-            metrics = GatewayMetrics(self._dispatcher, frontend)
+            logger.info(
+                "listening on %s://%s and, for gRPC, %s",
+                "https" if tls else "http",
+                *(join_address(host, port) for port in ports),
+            )
             self._endpoint.started(
-                metrics, self._pulse, lambda: "draining" if connections.draining else frontend.refusal()
+                self._frontend.metrics,
+                self._pulse,
+                lambda: "draining" if connections.draining else self._readiness.refusal(),
             )
             await self._rpc.serve_until_signal(
                 self._is_serving, [dispatching], self._drain, self._settings.drain_timeout_s
@@ -108,7 +114,13 @@ class GatewayServer:
 
     def _is_serving(self) -> bool:
         self._pulse.beat()
-        return not (self._connections.draining or self._frontend.obstacle())
+        if time.monotonic() > self._chores_s:
+            self._chores_s = time.monotonic() + _CHORES_S
+            self._frontend.drop_stalled_readers()
+            self._settings.keys.refresh()
+            if self._settings.tls:
+                self._settings.tls.refresh()
+        return not (self._connections.draining or self._readiness.obstacle())
 
     async def _drain(self) -> None:
         """Load balancers learn of the end late, so new requests are taken for a while yet."""
@@ -125,5 +137,5 @@ class GatewayServer:
         return self._closing
 
 
-async def serve_gateway(checkpoint: Checkpoint, settings: GatewaySettings) -> None:
-    await GatewayServer(checkpoint, settings).serve()
+async def serve_gateway(admission: Admission, settings: GatewaySettings, tracer: Tracer | None) -> None:
+    await GatewayServer(admission, settings, tracer).serve()

@@ -52,7 +52,7 @@ class StopScanner:
         if starts:
             self.stopped, self._held = True, ""
             return text[: min(starts)]
-        safe = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((partial_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -60,7 +60,7 @@ class StopScanner:
         return self._held
 
 
-def _partial_start(text: str, stop: str) -> int:
+def partial_start(text: str, stop: str) -> int:
     start = text.find(stop[0], max(len(text) - len(stop), 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -1,6 +1,8 @@
 """Cores and memory, within a container's limits."""
 
+import contextlib
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,3 +50,12 @@ def _read(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def allow_many_files() -> None:
+    """Each HTTP stream takes a descriptor, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (max(soft, 1 << 16) if hard == resource.RLIM_INFINITY else hard, hard)
+        )

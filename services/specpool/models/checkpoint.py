@@ -46,9 +46,13 @@ class Checkpoint:
         return length
 
     @property
-    def eos_ids(self) -> frozenset[int]:
+    def generation_config(self) -> dict[str, Any]:
         path = self.folder / "generation_config.json"
-        ids = _read_json(path).get("eos_token_id") if path.exists() else None
+        return dict(_read_json(path)) if path.exists() else {}
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        ids = self.generation_config.get("eos_token_id")
         if ids is None:
             ids = getattr(self.text_config, "eos_token_id", None)
         return frozenset([ids] if isinstance(ids, int) else ids or ())

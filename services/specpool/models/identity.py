@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+from specpool.limits import PROTOCOL
 from specpool.models.checkpoint import Checkpoint
 from specpool.scheduling.blocks import BLOCK_TOKENS
 
@@ -19,7 +20,8 @@ def checkpoint_digest(checkpoint: Checkpoint) -> str:
 
 
 def kv_id(model_digest: str, *, kernels: str, dtype: str, quantization: str, block_bytes: int, devices: str) -> str:
-    return _digest(_KV_FORMAT, BLOCK_TOKENS, model_digest, kernels, dtype, quantization, block_bytes, devices)[:32]
+    versions = PROTOCOL, _KV_FORMAT, BLOCK_TOKENS
+    return _digest(versions, model_digest, kernels, dtype, quantization, block_bytes, devices)[:32]
 
 
 def _file_digest(path: Path) -> str:

@@ -1,11 +1,12 @@
 """Text to token ids and back."""
 
 import hashlib
+import inspect
 import json
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from specpool.errors import InvalidRequestError, StartupError
@@ -19,6 +20,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
+    """Any thread may use it, and encoding does not hold the interpreter's lock."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.name = checkpoint.name
         try:
@@ -34,22 +37,45 @@ class Tokenizer:
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self._added = {index: token.content for index, token in self._backend.get_added_tokens_decoder().items()}
         self._byte_level = "ByteLevel" in str(self._backend.decoder)
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        # These would steer transformers, and one of them would have it run the caller's own template.
+        self._reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        self._reserved = self._reserved - {"documents"} | {"messages", "conversations", "self"}
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, verbose=False).input_ids)
+    def definition(self) -> str:
+        """As in a tokenizer.json."""
+        return str(self._backend.to_str())
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        if self._tokenizer.chat_template is None:
-            raise InvalidRequestError(f"{self.name} has no chat template; send a plain prompt instead")
+    def chat_template(self, *, for_tools: bool) -> str | None:
+        templates = self._tokenizer.chat_template
+        if isinstance(templates, dict):
+            return (for_tools and templates.get("tool_use")) or templates.get("default")
+        return templates or None
+
+    def added_token(self, text: str) -> int | None:
+        return next((index for index, content in self._added.items() if content == text), None)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def render(self, template: str, messages: list[Any], variables: Mapping[str, Any], **options: Any) -> str:
+        if clashes := sorted(self._reserved & variables.keys()):
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {clashes[0]}", "chat_template_kwargs")
         try:
-            text = self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
-        except TemplateError as error:
-            raise InvalidRequestError(f"the chat template of {self.name} refuses these messages: {error}") from error
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+            return str(
+                self._tokenizer.apply_chat_template(
+                    messages, chat_template=template, tokenize=False, **options, **variables
+                )
+            )
+        except Exception as error:  # a template can fail in any way that Python can
+            cause = f"the chat template of {self.name} refuses these messages: {error!s:.300}"
+            raise InvalidRequestError(cause, "messages") from None
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        """Special tokens, and ids that only pad the embeddings, give no text."""
-        return str(self._backend.decode(token_ids, skip_special_tokens=True))
+    def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        """Ids that only pad the embeddings give no text."""
+        return str(self._backend.decode(token_ids, skip_special_tokens=not special_tokens))
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id in self._added:

@@ -12,6 +12,8 @@ from specpool.scheduling.placement import Load, Offer
 from specpool.v1.common_pb2 import Proposal
 from specpool.v1.pool_pb2 import DraftOrder, RequestSpec
 
+ON_TRIAL, CONVICTED = 2, 3  # strikes
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -23,6 +25,7 @@ class Claim:
     tokens: list[int]  # those that the worker does not know yet
     k: int  # for drafts
     note: bytes  # from the other stage
+    strikes: int = 0  # for targets: see members.lua
 
     @property
     def proposal(self) -> Proposal:
@@ -106,7 +109,7 @@ def _unpack_load(packed: bytes, requests: int) -> Load:
 
 
 def _claim(row: list[Any]) -> Claim:
-    request_id, incarnation, length, token_hash, arrived_ms, due_ms, spec, tokens, k, note = row
+    request_id, incarnation, length, token_hash, arrived_ms, due_ms, spec, tokens, k, note, strikes = row
     return Claim(
         request_id.decode(),
         Prefix(incarnation, length, token_hash),
@@ -116,4 +119,5 @@ def _claim(row: list[Any]) -> Claim:
         unpack_tokens(tokens),
         k,
         note,
+        strikes,
     )

@@ -48,8 +48,8 @@ def propose(request_id: str, prefix: Prefix, proposal: Proposal) -> Update:
     return Update(_about("propose", request_id, prefix) | {"proposal": packed}, ends_hold=False)
 
 
-def hand_back(kind: Literal["release", "decline"], request_id: str, prefix: Prefix) -> Update:
-    """release: to any worker. decline: no draft worker need try."""
+def hand_back(kind: Literal["release", "accuse", "decline"], request_id: str, prefix: Prefix) -> Update:
+    """release: to any worker. accuse: likewise, but on trial. decline: no draft worker need try."""
     return Update(_about(kind, request_id, prefix), ends_hold=True)
 
 

@@ -10,8 +10,9 @@ from redis.retry import Retry
 
 from specpool.errors import StartupError, UnavailableError
 from specpool.pool import replies
+from specpool.pool.address import Locator, PoolAddress, reaching_redis
 from specpool.pool.replies import Claim, Grant, Survey
-from specpool.pool.scripts import BLOCK_S, SOURCES, PoolAddress, reaching_redis
+from specpool.pool.scripts import BLOCK_S, SOURCES, command
 from specpool.pool.updates import Update
 from specpool.scheduling.blocks import BLOCK_TOKENS
 from specpool.scheduling.placement import Load, Move, Offer
@@ -26,21 +27,29 @@ class Membership:
 
 
 class WorkerPool:
-    """One thread at a time may call `exchange`, `offers` and `adopt`; any thread may call the rest."""
+    """One thread at a time may call `connect`, `exchange`, `offers` and `adopt`; any thread may call the rest."""
 
     def __init__(self, address: PoolAddress, member: Membership) -> None:
         self._address = address
         self._member = member
-        self._redis = redis.Redis.from_url(address.redis_url, retry=Retry(NoBackoff(), 0), **address.options)
-        # The exchange is on every round's critical path, so it skips the client's pooling and pipeline layers.
-        pool = self._redis.connection_pool
-        self._connection: Any = pool.connection_class(**pool.connection_kwargs)
+        self._locator = Locator(address)
+        self._url: str | None = None
+        self._redis: redis.Redis | None = None
+        self._connection: Any = None
         self._bell = f"{address.prefix}bell:{member.id}"
 
-    def load_scripts(self) -> None:
-        with reaching_redis():
-            for source in SOURCES.values():
-                self._redis.script_load(source)
+    def connect(self) -> None:
+        """Comes before joining. The old connections may be dead without knowing it."""
+        if self._redis:
+            self._connection.disconnect()
+            self._redis.connection_pool.disconnect(inuse_connections=False)
+        if (url := self._locator.url) != self._url:
+            self._redis = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **self._address.options)
+            # The exchange is on every round's critical path, so it skips the client's pooling and pipeline layers.
+            pool = self._redis.connection_pool
+            self._url, self._connection = url, pool.connection_class(**pool.connection_kwargs)
+        for source in SOURCES.values():
+            self._execute("SCRIPT LOAD", source)
 
     def join(self, status: WorkerStatus) -> None:
         """Gives up whatever the worker held before."""
@@ -64,6 +73,10 @@ class WorkerPool:
 
     def wake(self) -> None:
         self._call("wake")
+
+    def put_on_trial(self, request_id: str) -> None:
+        """Names the request to blame if this worker dies now, or none."""
+        self._call("trial", id=request_id)
 
     def exchange(
         self,
@@ -102,6 +115,7 @@ class WorkerPool:
         return replies.claims(self._pipeline(self._command("adopt", moves=wanted)))
 
     def _pipeline(self, *commands: tuple[Any, ...]) -> bytes:
+        self._locator.confirm(self._url)
         with reaching_redis():
             try:
                 self._connection.send_packed_command(self._connection.pack_commands(commands))
@@ -114,8 +128,13 @@ class WorkerPool:
         return bytes(reply)
 
     def _command(self, script: str, **args: object) -> tuple[Any, ...]:
-        return self._address.command(script, self._member.id, **args)
+        return command(script, self._address.prefix, self._member.id, **args)
 
     def _call(self, script: str, **args: object) -> Any:
+        return self._execute(*self._command(script, **args))
+
+    def _execute(self, *words: object) -> Any:
+        if not self._redis:
+            raise UnavailableError("the worker has not reached Redis yet")
         with reaching_redis():
-            return self._redis.execute_command(*self._command(script, **args))  # type: ignore[no-untyped-call]
+            return self._redis.execute_command(*words)  # type: ignore[no-untyped-call]

@@ -1,6 +1,8 @@
 """Continuous batching: which sequences a worker takes on, and how much of each goes into the next pass."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +10,8 @@ from specpool.scheduling.blocks import BLOCK_TOKENS, BlockManager, blocks_for
 from specpool.scheduling.budget import Cut
 from specpool.scheduling.cost import Work
 from specpool.scheduling.sequence import Sequence
+
+HEAD_START_MS = 1000  # for a round, with each step of priority: enough to go first, and nobody starves
 
 
 @dataclass(frozen=True)
@@ -90,12 +94,13 @@ class Scheduler:
     def plan(self, wanted: Mapping[Sequence, int], spend: Spend | None = None) -> Plan:
         """`wanted` maps each sequence that is ready to the lookahead that it would like.
 
-        Those that have waited longest go first, and prefills always get a part of the pass, so nothing starves.
+        Tenants take turns, those of each that have waited longest go first, and
+        prefills always get a part of the pass, so nothing starves.
         """
         for sequence in wanted:
             self.blocks.reuse_prefix(sequence)
-        prefills = sorted(filter(is_prefilling, wanted), key=_age)
-        running = sorted((s for s in wanted if not is_prefilling(s)), key=lambda s: s.ready_ms)
+        prefills = _in_turns(sorted(filter(is_prefilling, wanted), key=_age))
+        running = _in_turns(sorted((s for s in wanted if not is_prefilling(s)), key=_place))
         del running[self.limits.batch_size :]
         preempted = [
             victim for sequence in sorted(running + prefills, key=_age) for victim in self._make_room(sequence)
@@ -145,8 +150,20 @@ class Scheduler:
         return preempted
 
 
-def _age(sequence: Sequence) -> int:
-    return sequence.arrived_ms
+def _age(sequence: Sequence) -> tuple[int, int]:
+    return sequence.priority, sequence.arrived_ms
+
+
+def _place(sequence: Sequence) -> int:
+    return sequence.ready_ms + sequence.priority * HEAD_START_MS
+
+
+def _in_turns(sequences: list[Sequence]) -> list[Sequence]:
+    """Each tenant's first, then each one's second, and so on."""
+    if len({sequence.tenant for sequence in sequences}) < 2:
+        return sequences
+    turns = defaultdict[str, Iterator[int]](itertools.count)
+    return sorted(sequences, key=lambda sequence: next(turns[sequence.tenant]))
 
 
 def is_prefilling(sequence: Sequence) -> bool:

@@ -83,7 +83,7 @@ class BlockManager:
 
     def names_ahead(self, sequence: Sequence) -> Iterator[bytes]:
         """The names of the sequence's full blocks after those that it has already."""
-        name = sequence.names[-1] if sequence.names else self._root
+        name = sequence.names[-1] if sequence.names else self._root + sequence.salt
         for index in range(len(sequence.names), (len(sequence.tokens) - 1) // BLOCK_TOKENS):
             tokens = array("i", sequence.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
             name = hashlib.sha256(name + tokens.tobytes()).digest()

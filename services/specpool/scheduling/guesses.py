@@ -18,10 +18,11 @@ class Source(IntEnum):
     LOOKUP_AGAINST_MODEL = 4
     OWN_TEXT = 5
     EARLIER_ANSWER = 6
+    GRAMMAR = 7
 
     @property
     def is_lookup(self) -> bool:
-        return self >= Source.LOOKUP_AGAINST_MODEL
+        return Source.LOOKUP_AGAINST_MODEL <= self <= Source.EARLIER_ANSWER
 
 
 class Hint(NamedTuple):
@@ -54,22 +55,33 @@ class Tree(NamedTuple):
 
 NO_TREE = Tree([], {})
 
+# Given the guesses so far, the only token that a grammar allows next, if it allows only one.
+Forcing = Callable[[list[int]], int | None]
+
 
 class Guesser:
     def __init__(self, *, leaves: bool) -> None:
         self.leaves = leaves
         self._calibrations = [Calibration() for _ in Source]
 
-    def grow(self, text: str, hints: Sequence[Hint], look_up: Callable[[str], Match | None], depth: int) -> Tree:
+    def grow(
+        self,
+        text: str,
+        hints: Sequence[Hint],
+        look_up: Callable[[str], Match | None],
+        depth: int,
+        forcing: Forcing | None = None,
+    ) -> Tree:
         """Takes the likelier of the model's and the lookup's guess at each position, for up to `depth` of them."""
         tree, survival, match = Tree([], {}), 1.0, None
         for index in range(depth):
             hint = hints[index] if index < len(hints) else None
-            match = match or look_up(text)
-            if not (hint or match):
+            forced = forcing([guess.token for guess in tree.chain]) if forcing else None
+            match = match or (look_up(text) if forced is None else None)
+            if not (hint or match or forced is not None):
                 break
-            best, *rest = self._guesses(hint, match)
-            if self.leaves:
+            best, *rest = self._guesses(hint, match) if forced is None else [Guess(1, forced, Source.GRAMMAR, 1)]
+            if self.leaves and forced is None:
                 if hint and hint.runner_up is not None and all(g.token != hint.runner_up for g in (best, *rest)):
                     unclaimed = max(1 - best.chance - sum(guess.chance for guess in rest), 0)
                     rest.append(self._guess(hint.runner_up, Source.RUNNER_UP, unclaimed * hint.runner_up_share))

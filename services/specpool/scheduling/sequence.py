@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 class Sequence:
     tokens: list[int]  # committed
     arrived_ms: int  # older sequences are prefilled first, and preempted last
+    tenant: str = field(default="", kw_only=True)
+    priority: int = field(default=0, kw_only=True)  # lower goes first
+    salt: bytes = field(default=b"", kw_only=True)  # only sequences with the same share blocks
     ready_ms: int = 0  # since when it has waited for this round
     awaited: int = 0  # tokens whose KV is on its way; the sequence cannot run meanwhile
     computed: int = 0  # how many of `tokens` have KV

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from specpool.scheduling.guesses import Forcing
+
 
 @dataclass(frozen=True)
 class Speculation:
@@ -25,3 +27,18 @@ def usable_draft(tokens: Sequence[int], start: int, draft: Sequence[int], vocab_
         return []
     rest = list(draft[overlap:])
     return rest[: next((i for i, token in enumerate(rest) if not 0 <= token < vocab_size), len(rest))]
+
+
+def with_forced(draft: Sequence[int], forcing: Forcing, k: int) -> tuple[list[int], list[int]]:
+    """Up to `k` guesses, from the grammar where it leaves no choice and else from the draft; and which were forced."""
+    guesses: list[int] = []
+    depths = []
+    for depth in range(k):
+        if (token := forcing(guesses)) is not None:
+            depths.append(depth)
+        elif depth < len(draft) and draft[:depth] == guesses:
+            token = draft[depth]
+        else:
+            break
+        guesses.append(token)
+    return guesses, depths

@@ -42,5 +42,5 @@ class TargetService(TargetServicer):
 
 async def serve_target(engine: Engine, site: Site, speculation: Speculation) -> None:
     speculator = Speculator(speculation, engine.model, engine.status, engine.scheduler.limits.batch_size)
-    worker = WorkerServer(engine, Verifier(engine.model, speculator), site)
+    worker = WorkerServer(engine, Verifier(engine.model, speculator, engine.status), site)
     await worker.serve(partial(add_TargetServicer_to_server, TargetService(worker, engine.model.vocab_size)))

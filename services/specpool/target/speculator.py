@@ -14,9 +14,9 @@ from specpool.scheduling.acceptance import HALF_LIFE_S, remembered, request_acce
 from specpool.scheduling.budget import Cut, net_gain, spend
 from specpool.scheduling.controller import PROBE_GAP_S, Controller, Decision, Prospect, expected_tokens
 from specpool.scheduling.cost import HostCost, Work
-from specpool.scheduling.guesses import LEAST_SURVIVAL, NO_TREE, Guesser, Hint, Tree
+from specpool.scheduling.guesses import LEAST_SURVIVAL, NO_TREE, Forcing, Guesser, Hint, Source, Tree
 from specpool.scheduling.placement import Offer
-from specpool.scheduling.speculation import Speculation, usable_draft
+from specpool.scheduling.speculation import Speculation, usable_draft, with_forced
 from specpool.v1.common_pb2 import Proposal, WorkerStatus
 from specpool.v1.pool_pb2 import DraftOrder
 from specpool.worker.job import Job, Situation
@@ -78,6 +78,7 @@ class Speculator:
         """Starts a round that came from the pool."""
         if self.fixed_k(job) is not None:
             job.draft = usable_draft(job.sequence.tokens, proposal.start, proposal.token_ids, self._model.vocab_size)
+            self._add_forced(job)
             return
         if not (notes := self._notes.get(job)):
             # While drafting pays, the drafts have probably seen what this worker found in its prefix cache.
@@ -94,6 +95,8 @@ class Speculator:
         cuts = spend(trees, self._host.added_to(self._model.cost), base, self._decision.goodput, most) if trees else {}
         for job, cut in cuts.items():
             job.draft = [guess.token for guess in trees[job].chain]
+            if job.guide:
+                job.forced = [depth for depth, guess in enumerate(trees[job].chain) if guess.source == Source.GRAMMAR]
             job.leaves = {depth: trees[job].leaves[depth].token for depth in cut.leaves}
         return cuts
 
@@ -132,12 +135,13 @@ class Speculator:
             self._count_lookups(notes.tree, tokens, depth, leaves)
         notes.tree = NO_TREE
         if finished and self._settings.lookup:
-            self._history.add(job.spec.tenant, self._text(job, notes), job.spec.prompt_length)
+            self._history.add(job.sequence.salt.hex(), self._text(job, notes), job.spec.prompt_length)
 
     def next_round(self, job: Job, situation: Situation) -> Ask:
         """What to ask of the drafts. A round adds one token of the target's own, so the last is never drafted."""
         most = max(self.tokens_left(job) - 1, 0)
         if (k := self.fixed_k(job)) is not None:
+            self._add_forced(job)
             return Ask(min(k, most), self._settings.draft_wait_s)
         if not (most and (notes := self._notes.get(job))):
             return Ask()
@@ -193,16 +197,20 @@ class Speculator:
     def _grow(self, job: Job, notes: _Notes) -> None:
         hints, depth = self._hints(job, notes.proposal), min(self.tokens_left(job) - 1, MAX_SPECULATION)
         if not self._settings.lookup:
-            notes.tree = self._guesser.grow("", hints, lambda text: None, depth) if hints else NO_TREE
+            notes.tree = self._guesser.grow("", hints, lambda text: None, depth, _forcing(job))
             return
         self._lookups += 1
-        least, tenant = self._least_match if self._lookups % _EXPLORE_EVERY else 1, job.spec.tenant
+        least, tenant = self._least_match if self._lookups % _EXPLORE_EVERY else 1, job.sequence.salt.hex()
 
         def look_up(text: str) -> lookup.Match | None:
             own = lookup.find(text, least)
             return self._history.find(tenant, text, own.length + 1 if own else least) or own
 
-        notes.tree = self._guesser.grow(self._text(job, notes), hints, look_up, depth)
+        notes.tree = self._guesser.grow(self._text(job, notes), hints, look_up, depth, _forcing(job))
+
+    def _add_forced(self, job: Job) -> None:
+        if (forcing := _forcing(job)) and (k := self.fixed_k(job)):
+            job.draft, job.forced = with_forced(job.draft, forcing, k)
 
     def _hints(self, job: Job, proposal: Proposal) -> list[Hint]:
         tokens, vocab_size = job.sequence.tokens, self._model.vocab_size
@@ -232,3 +240,8 @@ class Speculator:
     def _text(job: Job, notes: _Notes) -> str:
         notes.text += lookup.as_text(job.sequence.tokens[len(notes.text) :])
         return notes.text
+
+
+def _forcing(job: Job) -> Forcing | None:
+    guide = job.guide
+    return (lambda guesses: next(iter(guide.forced(job.sequence.tokens + guesses)), None)) if guide else None

@@ -1,5 +1,7 @@
 """One target pass: prefill chunks, plain steps and draft checks together."""
 
+import logging
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from specpool.engine.draws import Draws, Reader
@@ -15,14 +17,19 @@ from specpool.scheduling.budget import Cut
 from specpool.scheduling.cost import Work
 from specpool.scheduling.placement import Offer
 from specpool.target.speculator import Speculator
+from specpool.telemetry.logs import tags_of
 from specpool.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, WorkerStatus
 from specpool.v1.pool_pb2 import Commit
 from specpool.worker.job import Job, Situation, Stage
 
+logger = logging.getLogger(__name__)
+
 
 class Verifier(Stage[Commit]):
-    def __init__(self, model: TimedModel, speculator: Speculator) -> None:
+    def __init__(self, model: TimedModel, speculator: Speculator, status: WorkerStatus) -> None:
+        self.depths: Counter[tuple[int, int]] = Counter()
         self._model = model
+        self._status = status
         self._speculator = speculator
 
     @property
@@ -30,7 +37,10 @@ class Verifier(Stage[Commit]):
         return self._speculator.reason
 
     def prepare(self, job: Job, claim: Claim) -> None:
-        self._speculator.take(job, claim.proposal)
+        proposal = claim.proposal
+        if job.asked and proposal.start != len(job.sequence.tokens):
+            self._status.late_drafts += 1
+        self._speculator.take(job, proposal)
 
     def lookahead(self, job: Job) -> int:
         return min(len(job.draft), self._speculator.tokens_left(job) - 1) if job.draft else 0
@@ -51,11 +61,15 @@ class Verifier(Stage[Commit]):
         commits, row = {}, 0
         for job, slot in batch:
             rows = 1 + slot.lookahead + len(slot.leaves) if slot.catches_up else 0
+            if job.scores_prompt:
+                row += _score(job, slot, draws, row)
             job.sequence.computed += slot.count
             if slot.count > 1:
                 counters.prefill_tokens += slot.count
             if rows:
                 commit = commits[job] = self._verify(job, slot, draws, row, counters)
+                if not job.has_committed:
+                    self._introduce(job, commit)
                 tokens, finished = list(commit.token_ids), bool(commit.finish_reason)
                 job.sequence.commit(tokens)
                 self._speculator.learn(job, tokens, slot.lookahead, slot.leaves, finished=finished)
@@ -63,8 +77,11 @@ class Verifier(Stage[Commit]):
                 _count(counters, commit, len(job.sequence.tokens) - job.prompt_length)
         return commits
 
-    def failure(self, message: str) -> Commit:
-        return Commit(error=message)
+    def failure(self, message: str, *, is_invalid: bool = False) -> Commit:
+        return Commit(error=message, is_invalid=is_invalid)
+
+    def figures(self, outcome: Commit) -> tuple[int, int]:
+        return outcome.drafted_tokens, outcome.accepted_tokens
 
     def update(
         self, request_id: str, job: Job, progress: Progress, outcome: Commit, situation: Situation
@@ -72,10 +89,14 @@ class Verifier(Stage[Commit]):
         before = progress.prefix
         progress.extend(outcome.token_ids)
         ended = bool(outcome.finish_reason or outcome.error)
+        if outcome.error and not outcome.is_invalid:
+            logger.warning("a request has failed: %s", outcome.error, extra=tags_of(job.spec))
+        job.draft, job.forced = [], ()
         ask = updates.Ask() if ended else self._speculator.next_round(job, situation)
         # With no draft to wait for, the next pass need not wait for the pool either. If this commit is refused, the
         # worker hears of it during that pass, and discards the result.
-        job.draft, goes_on = [], situation.keeps and not ended and not (ask.k and situation.drafts_live)
+        job.asked = bool(ask.k and situation.drafts_live)
+        goes_on = situation.keeps and not (ended or job.asked or job.on_trial)
         return updates.commit(request_id, before, progress.prefix, outcome, ask, goes_on=goes_on)
 
     def _verify(self, job: Job, slot: Slot, draws: Draws, first_row: int, counters: WorkerStatus) -> Commit:
@@ -94,10 +115,13 @@ class Verifier(Stage[Commit]):
             except BadLogitsError as error:
                 return self.failure(str(error))
             tokens.append(token)
+            grammar_has_ended = job.guide and job.guide.has_ended(tokens)
+            if job.guide and job.guide.failure:
+                return self.failure(job.guide.failure, is_invalid=True)
             commit.token_ids.append(token)
             if params.HasField("logprobs"):
                 commit.logprobs.append(draws.logprobs(row, token, params.logprobs))
-            if token in job.stop_ids:
+            if token in job.stop_ids or grammar_has_ended:
                 commit.finish_reason = FINISH_REASON_STOP
             elif depth + 1 == left:
                 commit.finish_reason = FINISH_REASON_LENGTH
@@ -111,7 +135,28 @@ class Verifier(Stage[Commit]):
             else:
                 row = None
             commit.accepted_tokens += row is not None
+        if slot.lookahead:
+            self.depths[slot.lookahead, commit.accepted_tokens] += 1
+        for depth in job.forced:
+            counters.forced_tokens += depth < slot.lookahead
+            counters.accepted_forced_tokens += (
+                depth < slot.lookahead and commit.token_ids[: depth + 1] == job.draft[: depth + 1]
+            )
         return commit
+
+    def _introduce(self, job: Job, commit: Commit) -> None:
+        job.has_committed, commit.model_id, commit.tokenizer_id = True, self._status.model_id, self._status.tokenizer_id
+        if len(job.sequence.tokens) == job.prompt_length:
+            commit.cached_tokens = max(job.prompt_length - job.computed_tokens, 0)
+            commit.prompt_logprobs.extend(job.prompt_logprobs)
+
+
+def _score(job: Job, slot: Slot, draws: Draws, first_row: int) -> int:
+    """Notes the log probabilities of the prompt tokens that follow this chunk's. Returns how many rows that took."""
+    start, top = job.sequence.computed + 1, job.spec.sampling.logprobs
+    following = job.sequence.tokens[start : start + slot.count]
+    job.prompt_logprobs += (draws.logprobs(row, token, top) for row, token in enumerate(following, first_row))
+    return len(following)
 
 
 def _count(counters: WorkerStatus, commit: Commit, answer_length: int) -> None:
@@ -131,7 +176,7 @@ def _count(counters: WorkerStatus, commit: Commit, answer_length: int) -> None:
 def _segments(job: Job, slot: Slot) -> Iterator[tuple[Segment, Reader]]:
     sequence, start = job.sequence, job.sequence.computed
     tokens = sequence.tokens[start : start + slot.count] + job.draft[: slot.lookahead]
-    rows = 1 + slot.lookahead if slot.catches_up else 0
+    rows = len(tokens) if job.scores_prompt else 1 + slot.lookahead if slot.catches_up else 0
     yield Segment(tokens, start, sequence.blocks, rows), Reader(job.sampler, sequence.tokens, job.draft)
     for depth, block in zip(slot.leaves, sequence.forks, strict=True):
         position, leaf = len(sequence.tokens) + depth, job.leaves[depth]

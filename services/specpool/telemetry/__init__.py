@@ -1,1 +1,1 @@
-"""Metrics and probes."""
+"""Metrics, probes, traces and logs."""

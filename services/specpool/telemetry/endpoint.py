@@ -5,7 +5,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.registry import Collector
 
 from specpool.host.ports import listen
@@ -20,6 +20,7 @@ class Endpoint:
     def __init__(self, host: str, port: int) -> None:
         self.probes: dict[str, Probe] = {"/startupz": _loading, "/readyz": _loading, "/livez": _well}
         self._registry = CollectorRegistry()
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         ProcessCollector(registry=self._registry)
         server = _Server(self, host, port)
         self.port: int = server.socket.getsockname()[1]

@@ -3,11 +3,13 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
+from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 _SHARE_WINDOW_S = 10.0
+SECONDS = (*(step * 10**power / 1000 for power in range(6) for step in (1, 1.5, 2.5, 4, 6)), 1000)
 
 
 class Families:
@@ -15,6 +17,7 @@ class Families:
         self._role = role
         self._lock = threading.Lock()
         self._busy_s = deque([(time.monotonic(), busy_s)])  # at each recent scrape
+        self._histograms: list[Histogram] = []
 
     def common(self, queue_depth: int, busy_s: float, acceptance: float) -> Iterator[Metric]:
         yield self.gauge("queue_depth", "Requests that wait for a first token, or on a worker for a batch", queue_depth)
@@ -23,6 +26,13 @@ class Families:
             "busy_share", "Busy time over real time, since a scrape at least 10 s ago", self._share(busy_s)
         )
         yield self.gauge("acceptance", "The draft model's recent share of right guesses; NaN if unknown", acceptance)
+        for histogram in self._histograms:
+            yield from histogram.collect()
+
+    def histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
+        """Returns what to observe with. `common` collects it."""
+        self._histograms.append(Histogram(f"specpool_{name}", meaning, ["role"], registry=None, buckets=buckets))
+        return self._histograms[-1].labels(self._role)
 
     def gauge(self, name: str, meaning: str, value: float) -> Metric:
         family = GaugeMetricFamily(f"specpool_{name}", meaning, labels=["role"])
@@ -32,6 +42,12 @@ class Families:
     def counter(self, name: str, meaning: str, value: float) -> Metric:
         family = CounterMetricFamily(f"specpool_{name}", meaning, labels=["role"])
         family.add_metric([self._role], value)
+        return family
+
+    def counters(self, name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+        family = CounterMetricFamily(f"specpool_{name}", meaning, labels=["role", label])
+        for key, value in values.items():
+            family.add_metric([self._role, key], value)
         return family
 
     def _share(self, busy_s: float) -> float:

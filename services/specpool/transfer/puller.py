@@ -1,6 +1,7 @@
 """The receiver's end of a pull. transfer.proto describes the handshake."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
@@ -12,6 +13,7 @@ from itertools import compress
 
 import grpc
 
+from specpool.client.connection import WORKER_OPTIONS, bearer
 from specpool.engine.groups import Meeting
 from specpool.scheduling.cost import LinkCost
 from specpool.transfer.links import Links
@@ -24,7 +26,6 @@ logger = logging.getLogger(__name__)
 _GROUP_BLOCKS = 64  # small pulls share a handshake, up to this
 _JITTER_S = 0.004
 _SHUN_TIMEOUTS = 10  # after a failure, a peer is left alone for this many timeouts
-_OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1))
 
 
 @dataclass(eq=False)
@@ -42,10 +43,11 @@ class Order:
 class Puller:
     """Any thread may call `pull` and `shuns`; the rest runs on the event loop, or on the transfer thread."""
 
-    def __init__(self, worker_id: str, links: Links, turn: Turn, timeout_s: float) -> None:
+    def __init__(self, worker_id: str, secret: str, links: Links, turn: Turn, timeout_s: float) -> None:
         self.cost = LinkCost()
         self.blocks_received = self.failures = 0
         self._id = worker_id
+        self._metadata = bearer(secret)
         self._links = links
         self._turn = turn
         self._timeout_s = timeout_s
@@ -72,7 +74,7 @@ class Puller:
     async def _drain(self, peer: str, address: str) -> None:
         queue = self._queues[peer]
         group: list[Order] = []
-        channel = grpc.aio.insecure_channel(address, options=_OPTIONS)
+        channel = grpc.aio.insecure_channel(address, options=WORKER_OPTIONS)
         try:
             while queue:
                 while queue and sum(len(order.blocks) for order in group) < _GROUP_BLOCKS:
@@ -99,11 +101,12 @@ class Puller:
         within_s = self._timeout_s + sum(order.recompute_s for order in orders)
         agreed_by_s = self._loop.time() + self._timeout_s
         while True:
-            call = KvTransferStub(channel).Pull()
+            call = KvTransferStub(channel).Pull(metadata=self._metadata)
             try:
                 async with asyncio.timeout_at(agreed_by_s):
                     link_id = self._links.id_of(peer)
-                    await call.write(PullRequest(puller_id=self._id, holder_id=peer, names=names, link_id=link_id))
+                    with contextlib.suppress(asyncio.InvalidStateError):  # refused already: the read says why
+                        await call.write(PullRequest(puller_id=self._id, holder_id=peer, names=names, link_id=link_id))
                     reply = await call.read()
                 if not isinstance(reply, PullReply) or len(reply.held) != len(names):
                     raise RuntimeError("its reply does not match the request")

@@ -27,20 +27,22 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     DESCRIPTOR: _descriptor.EnumDescriptor
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
-    """An end-of-sequence token, a stop token or a stop string."""
+    """An end-of-sequence token, a stop token, a stop string or the end of a grammar."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
-"""An end-of-sequence token, a stop token or a stop string."""
+"""An end-of-sequence token, a stop token, a stop string or the end of a grammar."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
 class SamplingParams(_message.Message):
-    """How to choose tokens, and when to stop. An unset field takes its default."""
+    """How to choose tokens, and when to stop. An unset field takes the model's own default, or else the one given here."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -366,6 +368,11 @@ class WorkerStatus(_message.Message):
     ACCEPTED_LOOKUP_TOKENS_FIELD_NUMBER: _builtins.int
     LEAF_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_LEAF_TOKENS_FIELD_NUMBER: _builtins.int
+    FORCED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FORCED_TOKENS_FIELD_NUMBER: _builtins.int
+    LATE_DRAFTS_FIELD_NUMBER: _builtins.int
+    FAILED_BATCHES_FIELD_NUMBER: _builtins.int
+    KV_WAIT_S_FIELD_NUMBER: _builtins.int
     TESTED_GUESSES_FIELD_NUMBER: _builtins.int
     RIGHT_GUESSES_FIELD_NUMBER: _builtins.int
     STARTED_REQUESTS_FIELD_NUMBER: _builtins.int
@@ -452,6 +459,15 @@ class WorkerStatus(_message.Message):
     accepted_lookup_tokens: _builtins.int
     leaf_tokens: _builtins.int
     accepted_leaf_tokens: _builtins.int
+    forced_tokens: _builtins.int
+    """And those that a grammar had forced."""
+    accepted_forced_tokens: _builtins.int
+    late_drafts: _builtins.int
+    """Rounds that a target ran without the draft that it had asked for."""
+    failed_batches: _builtins.int
+    """Batches that raised an error."""
+    kv_wait_s: _builtins.float
+    """Time that requests have stood still while their KV came from a peer or from host memory."""
     tested_guesses: _builtins.int
     """A draft's guesses that the committed text has tested, and those that it bore out."""
     right_guesses: _builtins.int
@@ -528,6 +544,11 @@ class WorkerStatus(_message.Message):
         accepted_lookup_tokens: _builtins.int = ...,
         leaf_tokens: _builtins.int = ...,
         accepted_leaf_tokens: _builtins.int = ...,
+        forced_tokens: _builtins.int = ...,
+        accepted_forced_tokens: _builtins.int = ...,
+        late_drafts: _builtins.int = ...,
+        failed_batches: _builtins.int = ...,
+        kv_wait_s: _builtins.float = ...,
         tested_guesses: _builtins.int = ...,
         right_guesses: _builtins.int = ...,
         started_requests: _builtins.int = ...,
@@ -550,7 +571,7 @@ class WorkerStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "accepted_leaf_tokens", b"accepted_leaf_tokens", "accepted_lookup_tokens", b"accepted_lookup_tokens", "accepted_tokens", b"accepted_tokens", "active_requests", b"active_requests", "address", b"address", "batches", b"batches", "busy_s", b"busy_s", "cached_tokens", b"cached_tokens", "devices", b"devices", "drafted_tokens", b"drafted_tokens", "draining", b"draining", "dtype", b"dtype", "emulated_slowdown", b"emulated_slowdown", "failed_pulls", b"failed_pulls", "finished_requests", b"finished_requests", "finished_tokens", b"finished_tokens", "generated_tokens", b"generated_tokens", "host_blocks", b"host_blocks", "host_blocks_in_use", b"host_blocks_in_use", "host_blocks_restored", b"host_blocks_restored", "host_row_s", b"host_row_s", "id", b"id", "instance", b"instance", "kernels", b"kernels", "kv_block_bytes", b"kv_block_bytes", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_received", b"kv_blocks_received", "kv_blocks_sent", b"kv_blocks_sent", "kv_id", b"kv_id", "leaf_tokens", b"leaf_tokens", "lookup_tokens", b"lookup_tokens", "max_active_requests", b"max_active_requests", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "mean_context", b"mean_context", "metrics_address", b"metrics_address", "model", b"model", "model_id", b"model_id", "pid", b"pid", "planning_s", b"planning_s", "predicted_speedup", b"predicted_speedup", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "probes", b"probes", "quantization", b"quantization", "queued_requests", b"queued_requests", "requests_moved_in", b"requests_moved_in", "reused_guesses", b"reused_guesses", "right_guesses", b"right_guesses", "role", b"role", "rounds", b"rounds", "speculation_is_fixed", b"speculation_is_fixed", "speculation_k", b"speculation_k", "speculation_reason", b"speculation_reason", "started_requests", b"started_requests", "tested_guesses", b"tested_guesses", "tokenizer_id", b"tokenizer_id", "uptime_s", b"uptime_s", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "accepted_forced_tokens", b"accepted_forced_tokens", "accepted_leaf_tokens", b"accepted_leaf_tokens", "accepted_lookup_tokens", b"accepted_lookup_tokens", "accepted_tokens", b"accepted_tokens", "active_requests", b"active_requests", "address", b"address", "batches", b"batches", "busy_s", b"busy_s", "cached_tokens", b"cached_tokens", "devices", b"devices", "drafted_tokens", b"drafted_tokens", "draining", b"draining", "dtype", b"dtype", "emulated_slowdown", b"emulated_slowdown", "failed_batches", b"failed_batches", "failed_pulls", b"failed_pulls", "finished_requests", b"finished_requests", "finished_tokens", b"finished_tokens", "forced_tokens", b"forced_tokens", "generated_tokens", b"generated_tokens", "host_blocks", b"host_blocks", "host_blocks_in_use", b"host_blocks_in_use", "host_blocks_restored", b"host_blocks_restored", "host_row_s", b"host_row_s", "id", b"id", "instance", b"instance", "kernels", b"kernels", "kv_block_bytes", b"kv_block_bytes", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "kv_blocks_received", b"kv_blocks_received", "kv_blocks_sent", b"kv_blocks_sent", "kv_id", b"kv_id", "kv_wait_s", b"kv_wait_s", "late_drafts", b"late_drafts", "leaf_tokens", b"leaf_tokens", "lookup_tokens", b"lookup_tokens", "max_active_requests", b"max_active_requests", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "mean_context", b"mean_context", "metrics_address", b"metrics_address", "model", b"model", "model_id", b"model_id", "pid", b"pid", "planning_s", b"planning_s", "predicted_speedup", b"predicted_speedup", "preemptions", b"preemptions", "prefill_tokens", b"prefill_tokens", "probes", b"probes", "quantization", b"quantization", "queued_requests", b"queued_requests", "requests_moved_in", b"requests_moved_in", "reused_guesses", b"reused_guesses", "right_guesses", b"right_guesses", "role", b"role", "rounds", b"rounds", "speculation_is_fixed", b"speculation_is_fixed", "speculation_k", b"speculation_k", "speculation_reason", b"speculation_reason", "started_requests", b"started_requests", "tested_guesses", b"tested_guesses", "tokenizer_id", b"tokenizer_id", "uptime_s", b"uptime_s", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class GatewayStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """Calls carry the API key, if there is one, as `authorization: Bearer KEY`, and may carry a W3C `traceparent`.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -39,6 +40,16 @@ class GatewayStub(object):
                 request_serializer=specpool_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=specpool_dot_v1_dot_gateway__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/specpool.v1.Gateway/Tokenize',
+                request_serializer=specpool_dot_v1_dot_gateway__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=specpool_dot_v1_dot_gateway__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/specpool.v1.Gateway/Detokenize',
+                request_serializer=specpool_dot_v1_dot_gateway__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=specpool_dot_v1_dot_gateway__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.GetPoolStatus = channel.unary_unary(
                 '/specpool.v1.Gateway/GetPoolStatus',
                 request_serializer=specpool_dot_v1_dot_gateway__pb2.GetPoolStatusRequest.SerializeToString,
@@ -47,11 +58,24 @@ class GatewayStub(object):
 
 
 class GatewayServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """Calls carry the API key, if there is one, as `authorization: Bearer KEY`, and may carry a W3C `traceparent`.
+    """
 
     def Generate(self, request, context):
-        """Streams one answer. Cancelling the call, or passing its deadline, frees the request on every worker.
+        """Streams the answers. Cancelling the call, or passing its deadline, frees the request on every worker.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -70,6 +94,16 @@ def add_GatewayServicer_to_server(servicer, server):
                     request_deserializer=specpool_dot_v1_dot_gateway__pb2.GenerateRequest.FromString,
                     response_serializer=specpool_dot_v1_dot_gateway__pb2.GenerateResponse.SerializeToString,
             ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=specpool_dot_v1_dot_gateway__pb2.TokenizeRequest.FromString,
+                    response_serializer=specpool_dot_v1_dot_gateway__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=specpool_dot_v1_dot_gateway__pb2.DetokenizeRequest.FromString,
+                    response_serializer=specpool_dot_v1_dot_gateway__pb2.DetokenizeResponse.SerializeToString,
+            ),
             'GetPoolStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetPoolStatus,
                     request_deserializer=specpool_dot_v1_dot_gateway__pb2.GetPoolStatusRequest.FromString,
@@ -84,7 +118,8 @@ def add_GatewayServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Gateway(object):
-    """Missing associated documentation comment in .proto file."""
+    """Calls carry the API key, if there is one, as `authorization: Bearer KEY`, and may carry a W3C `traceparent`.
+    """
 
     @staticmethod
     def Generate(request,
@@ -103,6 +138,60 @@ class Gateway(object):
             '/specpool.v1.Gateway/Generate',
             specpool_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
             specpool_dot_v1_dot_gateway__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specpool.v1.Gateway/Tokenize',
+            specpool_dot_v1_dot_gateway__pb2.TokenizeRequest.SerializeToString,
+            specpool_dot_v1_dot_gateway__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specpool.v1.Gateway/Detokenize',
+            specpool_dot_v1_dot_gateway__pb2.DetokenizeRequest.SerializeToString,
+            specpool_dot_v1_dot_gateway__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

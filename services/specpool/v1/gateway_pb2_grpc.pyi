@@ -27,29 +27,53 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class GatewayStub:
+    """Calls carry the API key, if there is one, as `authorization: Bearer KEY`, and may carry a W3C `traceparent`."""
+
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> GatewayAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]
-    """Streams one answer. Cancelling the call, or passing its deadline, frees the request on every worker."""
+    """Streams the answers. Cancelling the call, or passing its deadline, frees the request on every worker."""
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.TokenizeRequest, _gateway_pb2.TokenizeResponse]
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.DetokenizeRequest, _gateway_pb2.DetokenizeResponse]
     GetPoolStatus: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.GetPoolStatusRequest, _gateway_pb2.PoolStatus]
 
 @_typing.type_check_only
 class GatewayAsyncStub(GatewayStub):
+    """Calls carry the API key, if there is one, as `authorization: Bearer KEY`, and may carry a W3C `traceparent`."""
+
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Streams one answer. Cancelling the call, or passing its deadline, frees the request on every worker."""
+    """Streams the answers. Cancelling the call, or passing its deadline, frees the request on every worker."""
+    Tokenize: _aio.UnaryUnaryMultiCallable[_gateway_pb2.TokenizeRequest, _gateway_pb2.TokenizeResponse]  # type: ignore[assignment]
+    Detokenize: _aio.UnaryUnaryMultiCallable[_gateway_pb2.DetokenizeRequest, _gateway_pb2.DetokenizeResponse]  # type: ignore[assignment]
     GetPoolStatus: _aio.UnaryUnaryMultiCallable[_gateway_pb2.GetPoolStatusRequest, _gateway_pb2.PoolStatus]  # type: ignore[assignment]
 
 class GatewayServicer(metaclass=_abc_1.ABCMeta):
+    """Calls carry the API key, if there is one, as `authorization: Bearer KEY`, and may carry a W3C `traceparent`."""
+
     @_abc_1.abstractmethod
     def Generate(
         self,
         request: _gateway_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.GenerateResponse], _abc.AsyncIterator[_gateway_pb2.GenerateResponse]]:
-        """Streams one answer. Cancelling the call, or passing its deadline, frees the request on every worker."""
+        """Streams the answers. Cancelling the call, or passing its deadline, frees the request on every worker."""
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _gateway_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.TokenizeResponse, _abc.Awaitable[_gateway_pb2.TokenizeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _gateway_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.DetokenizeResponse, _abc.Awaitable[_gateway_pb2.DetokenizeResponse]]: ...
 
     @_abc_1.abstractmethod
     def GetPoolStatus(

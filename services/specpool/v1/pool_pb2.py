@@ -25,17 +25,21 @@ _sym_db = _symbol_database.Default()
 from specpool.v1 import common_pb2 as specpool_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16specpool/v1/pool.proto\x12\x0bspecpool.v1\x1a\x18specpool/v1/common.proto\"c\n\x0bRequestSpec\x12\x15\n\rprompt_length\x18\x01 \x01(\x05\x12-\n\x08sampling\x18\x02 \x01(\x0b\x32\x1b.specpool.v1.SamplingParams\x12\x0e\n\x06tenant\x18\x03 \x01(\t\"F\n\nDraftOrder\x12\x14\n\x0ctoken_prices\x18\x01 \x03(\x02\x12\x13\n\x0bpass_prices\x18\x02 \x03(\x02\x12\r\n\x05\x61head\x18\x03 \x01(\x08\"\x82\x02\n\x06\x43ommit\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x05\x12\x0e\n\x06length\x18\x03 \x01(\x05\x12\x0c\n\x04hash\x18\x04 \x01(\x0c\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12,\n\x08logprobs\x18\x06 \x03(\x0b\x32\x1a.specpool.v1.TokenLogprobs\x12\x16\n\x0e\x64rafted_tokens\x18\x07 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x08 \x01(\x05\x12\x30\n\rfinish_reason\x18\t \x01(\x0e\x32\x19.specpool.v1.FinishReason\x12\r\n\x05\x65rror\x18\n \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16specpool/v1/pool.proto\x12\x0bspecpool.v1\x1a\x18specpool/v1/common.proto\"\xa7\x02\n\x0bRequestSpec\x12\x15\n\rprompt_length\x18\x01 \x01(\x05\x12-\n\x08sampling\x18\x02 \x01(\x0b\x32\x1b.specpool.v1.SamplingParams\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x0f\n\x07grammar\x18\x05 \x01(\t\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x15\n\rscores_prompt\x18\x07 \x01(\x08\x12\x12\n\nrequest_id\x18\x08 \x01(\t\x12\x32\n\x05trace\x18\t \x03(\x0b\x32#.specpool.v1.RequestSpec.TraceEntry\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"F\n\nDraftOrder\x12\x14\n\x0ctoken_prices\x18\x01 \x03(\x02\x12\x13\n\x0bpass_prices\x18\x02 \x03(\x02\x12\r\n\x05\x61head\x18\x03 \x01(\x08\"\x8a\x03\n\x06\x43ommit\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x05\x12\x0e\n\x06length\x18\x03 \x01(\x05\x12\x0c\n\x04hash\x18\x04 \x01(\x0c\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12,\n\x08logprobs\x18\x06 \x03(\x0b\x32\x1a.specpool.v1.TokenLogprobs\x12\x16\n\x0e\x64rafted_tokens\x18\x07 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x08 \x01(\x05\x12\x30\n\rfinish_reason\x18\t \x01(\x0e\x32\x19.specpool.v1.FinishReason\x12\r\n\x05\x65rror\x18\n \x01(\t\x12\x12\n\nis_invalid\x18\x0b \x01(\x08\x12\x15\n\rcached_tokens\x18\x0c \x01(\x05\x12\x33\n\x0fprompt_logprobs\x18\r \x03(\x0b\x32\x1a.specpool.v1.TokenLogprobs\x12\x10\n\x08model_id\x18\x0e \x01(\t\x12\x14\n\x0ctokenizer_id\x18\x0f \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'specpool.v1.pool_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REQUESTSPEC']._serialized_start=65
-  _globals['_REQUESTSPEC']._serialized_end=164
-  _globals['_DRAFTORDER']._serialized_start=166
-  _globals['_DRAFTORDER']._serialized_end=236
-  _globals['_COMMIT']._serialized_start=239
-  _globals['_COMMIT']._serialized_end=497
+  _globals['_REQUESTSPEC_TRACEENTRY']._loaded_options = None
+  _globals['_REQUESTSPEC_TRACEENTRY']._serialized_options = b'8\001'
+  _globals['_REQUESTSPEC']._serialized_start=66
+  _globals['_REQUESTSPEC']._serialized_end=361
+  _globals['_REQUESTSPEC_TRACEENTRY']._serialized_start=317
+  _globals['_REQUESTSPEC_TRACEENTRY']._serialized_end=361
+  _globals['_DRAFTORDER']._serialized_start=363
+  _globals['_DRAFTORDER']._serialized_end=433
+  _globals['_COMMIT']._serialized_start=436
+  _globals['_COMMIT']._serialized_end=830
 # @@protoc_insertion_point(module_scope)

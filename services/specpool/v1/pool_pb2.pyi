@@ -25,28 +25,70 @@ class RequestSpec(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TraceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    SCORES_PROMPT_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     tenant: _builtins.str
-    """Lookup drafts come only from answers to the same tenant."""
+    """KV and lookup drafts are shared only among requests that agree in both of these."""
+    cache_salt: _builtins.str
+    grammar: _builtins.str
+    """In llguidance's Lark syntax. The answer follows it, and ends where it does."""
+    priority: _builtins.int
+    scores_prompt: _builtins.bool
+    """The first commit brings the log probability of every prompt token but the first."""
+    request_id: _builtins.str
+    """For logs, and the W3C context of the gateway's span."""
     @_builtins.property
     def sampling(self) -> _common_pb2.SamplingParams:
         """Resolved: seed and max_tokens are set, stop_token_ids includes the model's end-of-sequence ids unless they
         are ignored, and stop strings stay with the gateway.
         """
 
+    @_builtins.property
+    def trace(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
         prompt_length: _builtins.int = ...,
         sampling: _common_pb2.SamplingParams | None = ...,
         tenant: _builtins.str = ...,
+        cache_salt: _builtins.str = ...,
+        grammar: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        scores_prompt: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
+        trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "sampling", b"sampling", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "grammar", b"grammar", "priority", b"priority", "prompt_length", b"prompt_length", "request_id", b"request_id", "sampling", b"sampling", "scores_prompt", b"scores_prompt", "tenant", b"tenant", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -100,6 +142,11 @@ class Commit(_message.Message):
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    IS_INVALID_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    MODEL_ID_FIELD_NUMBER: _builtins.int
+    TOKENIZER_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     incarnation: _builtins.int
     """These three name the prefix that token_ids continue."""
@@ -110,10 +157,19 @@ class Commit(_message.Message):
     finish_reason: _common_pb2.FinishReason.ValueType
     error: _builtins.str
     """If set, the request has failed."""
+    is_invalid: _builtins.bool
+    """And if so, whether through a fault of its own, such as its grammar."""
+    cached_tokens: _builtins.int
+    """With the answer's first token."""
+    model_id: _builtins.str
+    """With the first tokens that each target commits."""
+    tokenizer_id: _builtins.str
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenLogprobs]: ...
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenLogprobs]: ...
     def __init__(
         self,
         *,
@@ -127,10 +183,15 @@ class Commit(_message.Message):
         accepted_tokens: _builtins.int = ...,
         finish_reason: _common_pb2.FinishReason.ValueType = ...,
         error: _builtins.str = ...,
+        is_invalid: _builtins.bool = ...,
+        cached_tokens: _builtins.int = ...,
+        prompt_logprobs: _abc.Iterable[_common_pb2.TokenLogprobs] | None = ...,
+        model_id: _builtins.str = ...,
+        tokenizer_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "error", b"error", "finish_reason", b"finish_reason", "hash", b"hash", "incarnation", b"incarnation", "length", b"length", "logprobs", b"logprobs", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "error", b"error", "finish_reason", b"finish_reason", "hash", b"hash", "incarnation", b"incarnation", "is_invalid", b"is_invalid", "length", b"length", "logprobs", b"logprobs", "model_id", b"model_id", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids", "tokenizer_id", b"tokenizer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

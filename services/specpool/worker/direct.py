@@ -55,6 +55,7 @@ class DirectJobs(Generic[Outcome]):
                 if not self._scheduler.room().fits(len(job.sequence.tokens)):
                     self.blocked = True
                     return
+                job.sequence.arrived_ms = job.sequence.arrived_ms or now_ms  # by the pool's clock, like the rest
                 job.sequence.ready_ms = now_ms
                 self._scheduler.admit(job.sequence)
                 self._running[job] = future

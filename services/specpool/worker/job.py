@@ -1,13 +1,16 @@
 """A request as a worker knows it, and what each role does with one."""
 
+import secrets
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection, Mapping
 from collections.abc import Sequence as Series
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from specpool.engine.sampling import Sampler
-from specpool.pool.prefix import Progress
+from specpool.models.grammar import Guide
+from specpool.pool.prefix import Progress, salt_of
 from specpool.pool.replies import Claim
 from specpool.pool.updates import Update
 from specpool.scheduling.batching import Slot
@@ -16,7 +19,7 @@ from specpool.scheduling.cost import Work
 from specpool.scheduling.goodput import Drafts
 from specpool.scheduling.placement import Load, Offer
 from specpool.scheduling.sequence import Sequence
-from specpool.v1.common_pb2 import WorkerStatus
+from specpool.v1.common_pb2 import TokenLogprobs, WorkerStatus
 from specpool.v1.pool_pb2 import RequestSpec
 
 Outcome = TypeVar("Outcome")
@@ -30,14 +33,25 @@ class Job:
     k: int = 0  # for drafts: the most tokens to propose
     draft: list[int] = field(default_factory=list)  # for targets: the tokens to check
     leaves: dict[int, int] = field(default_factory=dict)  # and second guesses for some of them, by index
+    forced: Collection[int] = ()  # and the indices of those that its grammar leaves no choice in
+    asked: bool = False  # and whether a draft is on its way
+    has_committed: bool = False  # on this worker
+    computed_tokens: int = 0  # by this worker
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    on_trial: bool = False  # it may have made a worker fail, so it runs alone
     source: Load | None = None  # for direct calls: a peer to pull KV from
     cached_tokens: int = 0  # and how many tokens had KV after that
     left_s: float | None = None  # when it last went to the other stage, if it is there now
     absence_s: float | None = None  # how long it stayed there the time before
 
     @classmethod
-    def of(cls, spec: RequestSpec, tokens: list[int], arrived_ms: int, vocab_size: int) -> "Job":
-        return cls(spec, Sequence(tokens, arrived_ms), Sampler(spec.sampling, spec.prompt_length, vocab_size))
+    def of(
+        cls, spec: RequestSpec, tokens: list[int], arrived_ms: int, vocab_size: int, guide: Guide | None = None
+    ) -> "Job":
+        # Scoring needs the logits of every prompt token, so it must find nothing in any cache.
+        salt = secrets.token_bytes(32) if spec.scores_prompt else salt_of(spec)
+        sequence = Sequence(tokens, arrived_ms, tenant=spec.tenant, priority=spec.priority, salt=salt)
+        return cls(spec, sequence, Sampler(spec.sampling, spec.prompt_length, vocab_size, guide))
 
     def __post_init__(self) -> None:
         # Read several times a round, and a message's fields are slow to reach.
@@ -46,6 +60,7 @@ class Job:
         self.final_length = self.prompt_length + params.max_tokens
         self.stop_ids = frozenset(params.stop_token_ids)
         self.own_k = params.speculation if params.HasField("speculation") else None
+        self.guide, self.scores_prompt = self.sampler.guide, self.spec.scores_prompt
 
     @property
     def tokens_left(self) -> int:
@@ -68,6 +83,7 @@ class Stage(ABC, Generic[Outcome]):
 
     passes = 1  # that its last batch took
     score = (0.0, 0.0)  # for drafts: recent hits and trials
+    depths: Counter[tuple[int, int]] | None = None  # for targets: rounds by their draft's length and accepted tokens
 
     @property
     def reason(self) -> str:
@@ -91,8 +107,12 @@ class Stage(ABC, Generic[Outcome]):
         """Comes after each batch and before its updates, with every pooled job that the worker holds."""
 
     @abstractmethod
-    def failure(self, message: str) -> Outcome:
+    def failure(self, message: str, *, is_invalid: bool = False) -> Outcome:
         """The outcome for a job that this worker cannot serve."""
+
+    @abstractmethod
+    def figures(self, outcome: Outcome) -> tuple[int, int]:
+        """For traces: the tokens drafted, and those accepted."""
 
     @abstractmethod
     def update(self, request_id: str, job: Job, progress: Progress, outcome: Outcome, situation: Situation) -> Update:

@@ -4,22 +4,28 @@ import contextlib
 import logging
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Generic
 
+from specpool.engine.model import DeviceLostError
+from specpool.engine.ranks import give_up
 from specpool.errors import UnavailableError
 from specpool.models.tokenizer import tokenizer_mismatch
 from specpool.pool.scripts import HEARTBEAT_S
 from specpool.pool.worker_side import WorkerPool
-from specpool.scheduling.batching import Scheduler, Slot
+from specpool.scheduling.batching import Slot
 from specpool.scheduling.budget import Cut
 from specpool.scheduling.cost import Work
 from specpool.scheduling.sequence import Sequence
+from specpool.telemetry.logs import tags_of
 from specpool.telemetry.pulse import Pulse
 from specpool.v1.common_pb2 import WorkerStatus
 from specpool.worker.job import Job, Outcome, Stage
+from specpool.worker.metrics import WorkerMetrics
 from specpool.worker.mover import Mover
 from specpool.worker.planner import Planner
+from specpool.worker.setup import Engine
+from specpool.worker.spans import Spans
 
 logger = logging.getLogger(__name__)
 
@@ -35,22 +41,28 @@ class WorkerLoop(Generic[Outcome]):
     def __init__(
         self,
         stage: Stage[Outcome],
-        scheduler: Scheduler,
+        engine: Engine,
         planner: Planner[Outcome],
         mover: Mover,
         pool: WorkerPool,
         pulse: Pulse,
+        metrics: WorkerMetrics,
+        spans: Spans,
         *,
         shares_device: bool,
     ) -> None:
         self.joined = False
         self._stage = stage
-        self._scheduler = scheduler
+        self._engine = engine
+        self._scheduler = engine.scheduler
         self._planner = planner
         self._books = mover.books
         self._pool = pool
         self._pulse = pulse
+        self._metrics = metrics
+        self._spans = spans
         self._shares_device = shares_device
+        self._tried_last = False  # trials and ordinary batches take turns
         self._helper = ThreadPoolExecutor(1, "planner")
         self._lead_s = _LEAST_LEAD_S  # how long before a batch's end to take the last look at the pool
         self._batch_ended = threading.Event()
@@ -61,7 +73,7 @@ class WorkerLoop(Generic[Outcome]):
         while not self._stopping.is_set():
             self._pulse.beat()
             try:
-                self._pool.load_scripts()
+                self._pool.connect()
                 self._check_tokenizer(self._pool.heartbeat())
                 self._pool.join(self._planner.refresh_status())
                 self.joined, complaint = True, None
@@ -105,13 +117,15 @@ class WorkerLoop(Generic[Outcome]):
             if not (jobs or planned or self._shares_device):
                 self._run_ahead()
             may_run = planner.has_turn if self._shares_device else not planner.lingers(len(jobs))
-            planned = bool(jobs) and may_run and self._run_batch(jobs, look_ahead=not self._shares_device)
+            planned = bool(jobs) and may_run and self._run_some(jobs, look_ahead=not self._shares_device)
 
     def _run_ahead(self) -> None:
         """Uses a device that would otherwise idle, so it does not count as busy."""
         try:
             if jobs := self._planner.ahead():
                 self._stage.run_ahead(jobs)
+        except DeviceLostError as error:
+            give_up(str(error))
         except Exception:
             logger.exception("a pass ahead of the target failed")
 
@@ -136,8 +150,18 @@ class WorkerLoop(Generic[Outcome]):
             self._planner.pooled.collect()
         return [*self._planner.pooled.runnable(), *self._planner.direct.runnable()]
 
-    def _run_batch(self, ready: list[Job], *, look_ahead: bool) -> bool:
+    def _run_some(self, ready: list[Job], *, look_ahead: bool) -> bool:
         """Returns whether the next batch has been planned meanwhile."""
+        suspects = [job for job in ready if job.on_trial]
+        self._tried_last = bool(suspects) and (len(suspects) == len(ready) or not self._tried_last)
+        if not self._tried_last:
+            return self._run_batch([job for job in ready if not job.on_trial], look_ahead=look_ahead)
+        self._pool.put_on_trial(self._planner.pooled.id_of(suspects[0]))
+        self._run_batch(suspects[:1], look_ahead=False)
+        self._pool.put_on_trial("")
+        return False
+
+    def _run_batch(self, ready: list[Job], *, look_ahead: bool) -> bool:
         planner, started_s = self._planner, time.perf_counter()
         jobs = {job.sequence: job for job in ready}
 
@@ -162,25 +186,56 @@ class WorkerLoop(Generic[Outcome]):
         outcomes = self._compute(batch) if batch else {}
         if helping:
             self._batch_ended.set()
-        try:
-            return helping.result() if helping else False
-        finally:
+            wait([helping])
+        if isinstance(outcomes, Exception):
+            self._recover([job for job, _ in batch], plan.preempted, outcomes)
+        else:
             with self._books:
                 for slot in plan.slots:
                     self._scheduler.blocks.seal(slot.sequence)
                 planner.settle(outcomes, plan.preempted)
+        return helping.result() if helping else False
 
-    def _compute(self, batch: list[tuple[Job, Slot]]) -> dict[Job, Outcome]:
+    def _compute(self, batch: list[tuple[Job, Slot]]) -> dict[Job, Outcome] | Exception:
         counters, started_s = self._planner.status, time.perf_counter()
+        self._metrics.before_batch(batch, self._planner.situation.now_ms)
+        for job, slot in batch:
+            job.computed_tokens += slot.count
+        traced = self._spans.before_batch(batch, self._planner.situation.now_ms)
         try:
-            return self._stage.run(batch, counters)
+            outcomes = self._stage.run(batch, counters)
         except Exception as error:
-            # Dying instead would hand the same requests to the next worker, and take that one down too.
-            logger.exception("a batch of %d requests failed", len(batch))
-            return {job: self._stage.failure(f"the model failed: {error!r}") for job, _ in batch}
+            counters.failed_batches += 1
+            tags = tags_of(batch[0][0].spec) if len(batch) == 1 else None
+            logger.exception("a batch of %d requests failed", len(batch), extra=tags)
+            return error
         finally:
-            counters.busy_s += time.perf_counter() - started_s
+            ended_s = time.perf_counter()
+            counters.busy_s += ended_s - started_s
             counters.batches += 1
+            self._metrics.batch_seconds.observe(ended_s - started_s)
+        for job in traced:
+            figures = self._stage.figures(outcomes[job]) if job in outcomes else None
+            self._spans.after_batch(job, figures, len(batch), started_s, ended_s)
+        return outcomes
+
+    def _recover(self, jobs: list[Job], preempted: list[Sequence], error: Exception) -> None:
+        """A target cannot tell which request made a batch fail, so it has each run alone, and fails only that one.
+        A worker that cannot run even a harmless pass is at fault itself, and ends."""
+        planner, is_lost = self._planner, isinstance(error, DeviceLostError)
+        failure = self._stage.failure(f"the model failed: {error!r:.300}")
+        with self._books:
+            is_sound = not is_lost and self._engine.can_run()
+            if not (is_sound or is_lost):
+                planner.pooled.hand_back(jobs, accused=False)
+            elif planner.status.role == "target":
+                planner.pooled.hand_back([job for job in jobs if not job.on_trial], accused=True)
+            planner.settle(dict.fromkeys(jobs, failure), preempted)
+        if not is_sound:
+            with contextlib.suppress(UnavailableError):
+                planner.report()
+                self._pool.leave()
+            give_up(str(error) if is_lost else f"even a harmless pass fails, after {error!r:.300}")
 
     def _look_ahead(self, end_s: float) -> bool:
         """Visits the pool at the start of a batch, to report the last and set KV moving, and again near its end, to

@@ -20,6 +20,7 @@ from specpool.worker.job import Job, Outcome, Situation, Stage
 from specpool.worker.mover import Mover
 from specpool.worker.pooled import PooledJobs
 from specpool.worker.setup import Engine
+from specpool.worker.spans import Spans
 
 _LEAST_LINGER_S = 0.003  # about what another visit to the pool costs
 _OUTLOOK_S = 0.15  # how often targets read the drafts' loads, and a worker without peers publishes its own
@@ -29,8 +30,10 @@ _DRAIN_CHECK_S = 0.1
 class Planner(Generic[Outcome]):
     """One thread at a time uses it. It leaves the running batch's sequences alone, so it can work beside a pass."""
 
-    def __init__(self, engine: Engine, stage: Stage[Outcome], pool: WorkerPool, mover: Mover, policy: Policy) -> None:
-        self.pooled = PooledJobs(stage, engine.scheduler, mover, engine.status)
+    def __init__(
+        self, engine: Engine, stage: Stage[Outcome], pool: WorkerPool, mover: Mover, policy: Policy, spans: Spans
+    ) -> None:
+        self.pooled = PooledJobs(stage, engine, mover, spans)
         self.direct: DirectJobs[Outcome] = DirectJobs(engine.scheduler, mover)
         self.status = engine.status
         self.situation = Situation()
@@ -106,6 +109,10 @@ class Planner(Generic[Outcome]):
         # Nothing rings the bell for what has changed here since the report.
         if pooled.updates or grant.dropped or meets_peers:
             self._due_s = 0
+
+    def report(self) -> None:
+        """Last words: takes on nothing."""
+        self._pool.exchange(self.pooled.updates, self.refresh_status(), None, seats=0)
 
     def lingers(self, ready: int) -> bool:
         """Whether to hold the next batch for requests that are about to come back from the other stage.

@@ -4,18 +4,21 @@ import logging
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, Literal
 
+from specpool.errors import InvalidRequestError
 from specpool.pool import updates
 from specpool.pool.prefix import Progress
-from specpool.pool.replies import Claim, Grant
+from specpool.pool.replies import CONVICTED, ON_TRIAL, Claim, Grant
 from specpool.pool.updates import Update
-from specpool.scheduling.batching import Scheduler, is_prefilling
+from specpool.scheduling.batching import is_prefilling
 from specpool.scheduling.placement import Load, Move
 from specpool.scheduling.sequence import Sequence
-from specpool.v1.common_pb2 import WorkerStatus
+from specpool.telemetry.logs import tags_of
 from specpool.worker.job import Job, Outcome, Situation, Stage
 from specpool.worker.mover import Mover
+from specpool.worker.setup import Engine
+from specpool.worker.spans import Spans
 
 logger = logging.getLogger(__name__)
 
@@ -29,14 +32,17 @@ class _Held:
 
 
 class PooledJobs(Generic[Outcome]):
-    def __init__(self, stage: Stage[Outcome], scheduler: Scheduler, mover: Mover, status: WorkerStatus) -> None:
+    def __init__(self, stage: Stage[Outcome], engine: Engine, mover: Mover, spans: Spans) -> None:
         self.updates: list[Update] = []  # for the next exchange
         self.moved_in = 0
         self._stage = stage
-        self._scheduler = scheduler
+        self._scheduler = engine.scheduler
+        self._grammars = engine.grammars
         self._mover = mover
-        self._vocab_size = status.vocab_size
-        self._max_length = status.max_model_len
+        self._spans = spans
+        self._vocab_size = engine.status.vocab_size
+        self._max_length = engine.status.max_model_len
+        self._is_target = engine.status.role == "target"
         self._held: dict[str, _Held] = {}
         self._ready: dict[str, _Held] = {}  # owed a round, or in the middle of one
         self._arriving: dict[str, _Held] = {}  # served elsewhere until their KV has landed here
@@ -61,6 +67,9 @@ class PooledJobs(Generic[Outcome]):
 
     def jobs(self) -> list[Job]:
         return [held.job for held in self._held.values()]
+
+    def id_of(self, job: Job) -> str:
+        return next(request_id for request_id, held in self._held.items() if held.job is job)
 
     def due_back_s(self) -> dict[Job, float]:
         """When each request that is with the other stage should be ready again, where that can be told."""
@@ -106,7 +115,7 @@ class PooledJobs(Generic[Outcome]):
         """A job that has no outcome stays ready."""
         self._running = ()
         while self._orphans:
-            self._scheduler.remove(self._orphans.pop().sequence)
+            self._remove(self._orphans.pop())
         self._stage.review(self.jobs(), situation)
         for request_id, held in list(self._ready.items()):
             if held.job in outcomes:
@@ -120,6 +129,13 @@ class PooledJobs(Generic[Outcome]):
                 else:
                     held.job.left_s = time.perf_counter()
 
+    def hand_back(self, jobs: Collection[Job], *, accused: bool) -> None:
+        """After a batch that failed, in which their state may have been spoilt."""
+        for request_id, held in list(self._held.items()):
+            if held.job in jobs:
+                kind: Literal["accuse", "release"] = "accuse" if accused else "release"
+                self._record(request_id, updates.hand_back(kind, request_id, held.progress.prefix))
+
     def forget_all(self) -> None:
         """Their full blocks stay in the prefix cache, so taking them up again is cheap."""
         for request_id in list(self._held):
@@ -127,30 +143,47 @@ class PooledJobs(Generic[Outcome]):
         self.updates = []
 
     def _take(self, claim: Claim) -> _Held | None:
-        request_id = claim.request_id
-        if claim.spec is not None:
+        request_id, refusal = claim.request_id, self._refusal(claim)
+        if (spec := claim.spec) is not None:
             self._forget(request_id)
-            job = Job.of(claim.spec, list(claim.tokens), claim.arrived_ms, self._vocab_size)
+            guide = None
+            try:
+                guide = self._grammars.guide(spec.grammar, spec.prompt_length) if spec.grammar and not refusal else None
+            except InvalidRequestError as error:
+                refusal = self._stage.failure(str(error), is_invalid=True)
+            job = Job.of(spec, list(claim.tokens), claim.arrived_ms, self._vocab_size, guide)
             self._held[request_id] = _Held(job, Progress(claim.prefix.incarnation))
         held = self._held.get(request_id)
         if held is not None:
             held.progress.extend(claim.tokens)
         if held is None or held.progress.prefix != claim.prefix:
-            logger.warning("request %s differs from the pool's copy; reading it afresh", request_id)
+            logger.warning(
+                "request %s differs from the pool's copy; reading it afresh",
+                request_id,
+                extra=tags_of(held.job.spec) if held else None,
+            )
             self._record(request_id, updates.hand_back("release", request_id, claim.prefix))
             return None
-        if claim.prefix.length >= self._max_length:
-            outcome = self._stage.failure(f"the request has outgrown the worker's context of {self._max_length} tokens")
-            self._record(request_id, self._stage.update(request_id, held.job, held.progress, outcome, Situation()))
+        if refusal:
+            self._record(request_id, self._stage.update(request_id, held.job, held.progress, refusal, Situation()))
             return None
+        held.job.on_trial = self._is_target and claim.strikes == ON_TRIAL
         if claim.spec is None:
             held.job.sequence.commit(claim.tokens)
         else:
             self._scheduler.admit(held.job.sequence)
+            self._spans.begin(held.job)
         if claim.due_ms is not None:
             self._stage.prepare(held.job, claim)
             self._ready[request_id], held.claimed, held.job.sequence.ready_ms = held, True, claim.due_ms
         return held
+
+    def _refusal(self, claim: Claim) -> Outcome | None:
+        if claim.strikes >= CONVICTED:
+            return self._stage.failure("targets keep dying while they run this request, the last one with no other")
+        if claim.prefix.length >= self._max_length:
+            return self._stage.failure(f"the request has outgrown the worker's context of {self._max_length} tokens")
+        return None
 
     def _release(self, request_id: str, held: _Held) -> None:
         self._record(request_id, updates.hand_back("release", request_id, held.progress.prefix))
@@ -167,4 +200,8 @@ class PooledJobs(Generic[Outcome]):
             if held.job in self._running:
                 self._orphans.append(held.job)
             else:
-                self._scheduler.remove(held.job.sequence)
+                self._remove(held.job)
+
+    def _remove(self, job: Job) -> None:
+        self._spans.end(job)
+        self._scheduler.remove(job.sequence)

@@ -5,17 +5,18 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic
 
 import grpc
+from opentelemetry.trace import Tracer
 
 from specpool.engine.ranks import give_up
 from specpool.errors import InvalidRequestError, UnavailableError
 from specpool.host.ports import join_address
 from specpool.models.emulated import pace_of
 from specpool.params import check_token_ids, resolve
-from specpool.pool.scripts import PoolAddress
+from specpool.pool.address import PoolAddress
 from specpool.pool.worker_side import Membership, WorkerPool
 from specpool.rpc import Context, RpcServer
 from specpool.scheduling.placement import Load, Policy
@@ -31,6 +32,7 @@ from specpool.worker.metrics import WorkerMetrics
 from specpool.worker.mover import Mover
 from specpool.worker.planner import Planner
 from specpool.worker.setup import Engine
+from specpool.worker.spans import Spans
 
 logger = logging.getLogger(__name__)
 
@@ -54,22 +56,28 @@ class Site:
     endpoint: Endpoint
     drain_timeout_s: float
     stall_timeout_s: float
+    tracer: Tracer | None
+    secret: str = field(repr=False)
 
 
 class WorkerServer(worker_pb2_grpc.WorkerServicer, Generic[Outcome]):
     def __init__(self, engine: Engine, stage: Stage[Outcome], site: Site) -> None:
         status = engine.status
         self._eos_ids = engine.checkpoint.eos_ids
-        self._rpc = RpcServer(site.host, site.port, ["Worker", "KvTransfer", status.role.title()])
+        self._rpc = RpcServer(site.host, site.port, ["Worker", "KvTransfer", status.role.title()], secret=site.secret)
         status.address = join_address(site.advertised_host, self._rpc.port)
         status.metrics_address, status.instance = join_address(site.advertised_host, site.endpoint.port), site.instance
         pool = self._pool = WorkerPool(site.pool, Membership(status.id, status.role, site.device or status.id))
-        mover = Mover(engine, site.advertised_host, site.transfer_timeout_s, self._wake)
+        spans = Spans(site.tracer, status)
+        mover = Mover(engine, site.advertised_host, site.secret, site.transfer_timeout_s, self._wake, spans)
         add_KvTransferServicer_to_server(mover.lender, self._rpc.server)
-        self._planner = Planner(engine, stage, pool, mover, site.policy)
+        self._planner = Planner(engine, stage, pool, mover, site.policy, spans)
+        self._metrics = WorkerMetrics(self._planner.snapshot, stage.depths)
         self._site, self._lender, self._pulse = site, mover.lender, Pulse("the model loop", site.stall_timeout_s)
         shared = bool(site.device)
-        self._loop = WorkerLoop(stage, engine.scheduler, self._planner, mover, pool, self._pulse, shares_device=shared)
+        self._loop = WorkerLoop(
+            stage, engine, self._planner, mover, pool, self._pulse, self._metrics, spans, shares_device=shared
+        )
 
     async def GetWorkerStatus(self, request: worker_pb2.GetWorkerStatusRequest, context: Context) -> WorkerStatus:
         return self._planner.snapshot()
@@ -91,7 +99,7 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer, Generic[Outcome]):
             eos_ids=self._eos_ids,
         )
         spec = RequestSpec(prompt_length=prompt_length, sampling=sampling)
-        job = Job.of(spec, tokens, int(time.time() * 1000), status.vocab_size)
+        job = Job.of(spec, tokens, 0, status.vocab_size)
         if job.tokens_left < 1:
             raise InvalidRequestError(
                 f"the context's {len(tokens)} tokens already reach max_tokens or the model's limit"
@@ -122,7 +130,7 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer, Generic[Outcome]):
         add_service(self._rpc.server)
         await self._rpc.start()
         threads = [asyncio.ensure_future(asyncio.to_thread(work)) for work in (self._loop.run, self._loop.keep_lease)]
-        self._site.endpoint.started(WorkerMetrics(self._planner.snapshot), self._pulse, self._obstacle)
+        self._site.endpoint.started(self._metrics, self._pulse, self._obstacle)
         try:
             await self._rpc.serve_until_signal(
                 lambda: not self._obstacle(), threads, self._drain, self._site.drain_timeout_s

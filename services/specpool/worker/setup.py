@@ -7,19 +7,24 @@ import secrets
 import time
 from dataclasses import dataclass
 
+from specpool.engine.draws import Reader
+from specpool.engine.model import Segment
 from specpool.engine.ranks import Ranks
+from specpool.engine.sampling import Sampler
 from specpool.engine.timing import TimedModel, measure
 from specpool.errors import StartupError
 from specpool.host.quiet import using_the_cores
 from specpool.models import identity
 from specpool.models.checkpoint import Checkpoint, open_checkpoint
 from specpool.models.emulated import is_emulated
+from specpool.models.grammar import Grammars
 from specpool.models.tokenizer import Tokenizer
 from specpool.scheduling.batching import Scheduler
 from specpool.scheduling.blocks import BLOCK_TOKENS, BlockManager, blocks_for
 from specpool.scheduling.host_tier import HostTier
 from specpool.scheduling.memory import format_size
-from specpool.v1.common_pb2 import WorkerStatus
+from specpool.scheduling.sequence import Sequence
+from specpool.v1.common_pb2 import SamplingParams, WorkerStatus
 from specpool.worker.loaders import EngineSettings, load
 
 logger = logging.getLogger(__name__)
@@ -28,11 +33,25 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Engine:
     checkpoint: Checkpoint
+    grammars: Grammars
     model: TimedModel
     ranks: Ranks  # whose "store" parts hold the KV
     scheduler: Scheduler
     host_tier: HostTier
     status: WorkerStatus  # all but the address and the counters
+
+    def can_run(self) -> bool:
+        """Tries a pass of one token. With no block to spare for it, the worker gets the benefit of the doubt."""
+        blocks, sequence = self.scheduler.blocks, Sequence([0], 0)
+        try:
+            if blocks.grow(sequence, 1):
+                reader = Reader(Sampler(SamplingParams(), 1, self.model.vocab_size), sequence.tokens)
+                self.model.draw([Segment(sequence.tokens, 0, sequence.blocks, 1)], [reader])
+        except Exception:
+            return False
+        finally:
+            blocks.release(sequence)
+        return True
 
 
 def start_engine(
@@ -49,7 +68,7 @@ def start_engine(
     checkpoint.check_length(required_length)
     length = min(settings.max_model_len or checkpoint.max_length, checkpoint.max_length)
     with cores(alone=False):
-        tokenizer_id = Tokenizer(checkpoint).id
+        tokenizer_id, grammars = _read_tokenizer(checkpoint)
         loaded = load(role, checkpoint, settings, length)
     model = loaded.model
 
@@ -101,4 +120,9 @@ def start_engine(
         emulated_slowdown=loaded.slowdown,
     )
     scheduler = Scheduler(BlockManager(blocks, root=status.kv_id.encode()), settings.limits)
-    return Engine(checkpoint, TimedModel(model, cost), loaded.ranks, scheduler, host_tier, status)
+    return Engine(checkpoint, grammars, TimedModel(model, cost), loaded.ranks, scheduler, host_tier, status)
+
+
+def _read_tokenizer(checkpoint: Checkpoint) -> tuple[str, Grammars]:
+    tokenizer = Tokenizer(checkpoint)
+    return tokenizer.id, Grammars(tokenizer, checkpoint.vocab_size, checkpoint.eos_ids)

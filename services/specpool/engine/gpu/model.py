@@ -2,21 +2,22 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from specpool.engine.draws import Reader
 from specpool.engine.gpu import layout
 from specpool.engine.gpu.packing import Packed
-from specpool.engine.gpu.rules import DeviceDraws, Rules, choices
+from specpool.engine.gpu.rules import DeviceDraws, Rules, choices, grammar_masks
 from specpool.engine.gpu.shard import Shard, ShardSettings
 from specpool.engine.groups import Meeting
 from specpool.engine.kv import KvStore
-from specpool.engine.model import Segment
-from specpool.engine.ranks import COLLECTIVE, Ranks, give_up
+from specpool.engine.model import DeviceLostError, Segment
+from specpool.engine.ranks import COLLECTIVE, Ranks
 from specpool.engine.sampling import Choice, Logits, Sampler
 from specpool.errors import StartupError
 from specpool.host.ports import listen
@@ -52,6 +53,9 @@ class GpuModel:
         first, leaf = Segment([0], 0, [0], 1), Segment([0], 1, [1], 1, forks=0)
         for rows in sorted({min(max(bucket, 2), _HEAD_ROWS, self.buckets[-1]) for bucket in self.buckets}):
             self.draw([first, *[leaf] * (rows - 1)], [reader] * rows)
+        with self._guarded():
+            logits = self._shard.states.new_zeros(1, self.vocab_size)
+            self._masked(logits, {0: np.zeros(-(-self.vocab_size // 8), np.uint8)})
         if self.chain_steps:
             self.chain([first], [reader], [1])
         return int(min(self._ranks.call(COLLECTIVE, "free_bytes")))
@@ -81,12 +85,15 @@ class GpuModel:
             rules = stream.upload(self._rules.write(segments, readers))
             draws = rules.new_empty(len(rules), layout.DRAW_WORDS)
             wants_logprobs = any(reader.sampler.params.HasField("logprobs") for reader in readers)
-            logprobs = []
-            for part in zip(*(torch.split(tensor, _HEAD_ROWS) for tensor in (states(), rules, draws)), strict=True):
-                logits = self._shard.decoder.logits(part[0])
-                self._shard.ops.sample(logits, part[1], self._shard.priors, part[2], 0, self._shapes.drafts)
+            logprobs, masks = [], grammar_masks(segments, readers)
+            chunks = zip(*(torch.split(tensor, _HEAD_ROWS) for tensor in (states(), rules, draws)), strict=True)
+            for index, (own_states, own_rules, own_draws) in enumerate(chunks):
+                logits = self._shard.decoder.logits(own_states)
+                own_masks = {row % _HEAD_ROWS: mask for row, mask in masks.items() if row // _HEAD_ROWS == index}
+                scores = self._masked(logits, own_masks) if own_masks else logits
+                self._shard.ops.sample(scores, own_rules, self._shard.priors, own_draws, 0, self._shapes.drafts)
                 if wants_logprobs:
-                    logprobs.append(_logprobs(logits, part[2]))
+                    logprobs.append(_logprobs(logits, own_draws, own_rules))
             results = [draws, *(torch.cat(parts) for parts in zip(*logprobs, strict=True))]
             return DeviceDraws(*map(stream.download, results))
 
@@ -118,6 +125,13 @@ class GpuModel:
             guesses[index] = choices(draws[: steps[index], column])
         return guesses
 
+    def _masked(self, logits: torch.Tensor, masks: Mapping[int, NDArray[np.uint8]]) -> torch.Tensor:
+        """No bias or penalty lifts minus infinity, so masking first is the same as masking after them."""
+        rows, bits = (self._stream.upload(np.array(part)) for part in (list(masks), list(masks.values())))
+        shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
+        barred = ((bits[:, :, None] >> shifts) & 1 == 0).flatten(1)[:, : self.vocab_size]
+        return logits.index_copy(0, rows, logits.index_select(0, rows).masked_fill_(barred, -math.inf))
+
     def _pack(self, segments: Sequence[Segment], beyond: Sequence[int] = ()) -> Packed:
         packed = self._shard.packer.pack(segments, beyond)
         tokens = packed.words[: packed.tokens]
@@ -136,17 +150,17 @@ class GpuModel:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        """A fault spoils a CUDA context for good, and any error leaves ranks out of step. No request is to blame."""
+        """A fault spoils a CUDA context for good, and any error leaves ranks out of step."""
         try:
             with self._stream.current():
                 yield
         except Exception as error:
             if self._ranks.own.count > 1 or isinstance(error, torch.AcceleratorError):
-                give_up(f"a pass failed on {self._stream.device}: {error!r}")
+                raise DeviceLostError(f"a pass failed on {self._stream.device}: {error!r}") from error
             try:
                 self._stream.wait()  # the pass's blocks are about to be given to others
             except RuntimeError:  # Triton and cuBLAS report a spoilt context as any other error
-                give_up(f"{self._stream.device} has failed: {error!r}")
+                raise DeviceLostError(f"{self._stream.device} has failed: {error!r}") from error
             raise
 
 
@@ -154,8 +168,9 @@ def _last_token(segment: Segment) -> Segment:
     return Segment(segment.tokens[-1:], segment.start + len(segment.tokens) - 1, segment.blocks, 1)
 
 
-def _logprobs(logits: torch.Tensor, draws: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _logprobs(logits: torch.Tensor, draws: torch.Tensor, rules: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
     values, ids = logprobs.topk(min(MAX_LOGPROBS, logits.shape[1]), dim=1)
-    chosen = logprobs.gather(1, draws[:, layout.TOKEN, None].long().clamp(min=0))
+    tokens = torch.stack([draws[:, layout.TOKEN], rules[:, layout.GUESS]], dim=1)
+    chosen = logprobs.gather(1, tokens.long().clamp(0, logits.shape[1] - 1))
     return torch.cat([chosen, values], dim=1), ids

@@ -39,7 +39,7 @@ class Rules:
         for (tokens, start, _, rows, _), reader in pairs:
             row, end = len(positions), start + len(tokens)
             positions += range(end - rows + 1, end + 1)
-            guesses += (*tokens[len(tokens) - rows + 1 :], -1)
+            guesses += (*tokens[len(tokens) - rows + 1 :], reader.tokens[end] if end < len(reader.tokens) else -1)
             if reader.sampler.penalizes or len(reader.sampler.bias_ids):
                 history = [*reader.tokens, *reader.guesses][:end]
                 if reader.sampler not in bases:
@@ -78,10 +78,24 @@ class Rules:
             counts.index_copy_(0, upload(ids), upload(totals.astype(np.int32)))
 
 
+def grammar_masks(segments: Sequence[Segment], readers: Sequence[Reader]) -> dict[int, NDArray[np.uint8]]:
+    """For each row that a grammar limits, a bit for every token that it allows."""
+    masks, row = {}, 0
+    for (tokens, start, _, rows, _), reader in zip(segments, readers, strict=True):
+        if guide := reader.sampler.guide:
+            history, first = [*reader.tokens, *reader.guesses], start + len(tokens) - rows + 1
+            for index in range(rows):
+                if (mask := guide.mask(history[: first + index])) is not None:
+                    masks[row + index] = mask
+        row += rows
+    return masks
+
+
 @dataclass(frozen=True)
 class DeviceDraws:
     words: NDArray[np.int32]  # [rows, DRAW_WORDS]
-    # If any request wants them: the drawn token's log probability and then the likeliest ones', and those tokens.
+    # If any request wants them: the log probabilities of the drawn token, the next in the segment and the likeliest
+    # ones, and those last tokens.
     logprob_values: NDArray[Any] | None = None
     logprob_ids: NDArray[Any] | None = None
 
@@ -98,7 +112,8 @@ class DeviceDraws:
 
     def logprobs(self, row: int, token: int, top: int) -> TokenLogprobs:
         assert self.logprob_values is not None and self.logprob_ids is not None
-        chosen, *values = self.logprob_values[row].tolist()
+        drawn, following, *values = self.logprob_values[row].tolist()
+        chosen = drawn if token == self.words[row, layout.TOKEN] else following
         ranked = sorted(zip(self.logprob_ids[row].tolist(), values, strict=True), key=lambda pair: (-pair[1], pair[0]))
         likeliest = [Logprob(token_id=token_id, logprob=value) for token_id, value in ranked[:top]]
         return TokenLogprobs(chosen=Logprob(token_id=token, logprob=chosen), top=likeliest)

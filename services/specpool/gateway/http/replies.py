@@ -1,112 +1,169 @@
 """The gateway's responses in OpenAI's shapes."""
 
-import secrets
+import math
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from specpool.client.results import joined
+from specpool.errors import SpecpoolError
 from specpool.params import FINISH_REASONS
 from specpool.v1.common_pb2 import Logprob, TokenLogprobs
-from specpool.v1.gateway_pb2 import GenerateResponse, Summary
+from specpool.v1.gateway_pb2 import GenerateResponse, Summary, ToolCall
 
 Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class Reply(ABC):
-    """One answer, either as chunks or as a whole."""
+    """One request's answers, either as chunks or as a whole."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str) -> None:
-        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+    def __init__(self, request_id: str, model: str, n: int, *, with_speculation: bool) -> None:
+        self._head = {"id": f"{self.id_prefix}-{request_id}", "created": int(time.time()), "model": model}
+        self._n = n
+        self._with_speculation = with_speculation
+        self._summaries: dict[int, Summary] = {}
 
-    def whole(self, response: GenerateResponse) -> Json:
-        choice = self._choice(response) | self._whole_text(response.text)
-        return self._head | {"object": self.whole_object, "choices": [choice], "usage": _usage(response.summary)}
+    def whole(self, answers: Iterable[GenerateResponse]) -> Json:
+        choices = [self._choice(answer) | self._whole_text(answer) for answer in answers]
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": self.usage()}
 
     def chunk(self, response: GenerateResponse) -> Json:
-        choice = self._choice(response) | self._chunk_text(response.text)
-        return self._head | {"object": self.chunk_object, "choices": [choice]}
+        text = self._chunk_text(response, is_first=response.index not in self._summaries)
+        return self._head | {"object": self.chunk_object, "choices": [self._choice(response) | text]}
 
-    def usage_chunk(self, summary: Summary) -> Json:
-        return self._head | {"object": self.chunk_object, "choices": [], "usage": _usage(summary)}
+    def usage_chunk(self) -> Json:
+        return self._head | {"object": self.chunk_object, "choices": [], "usage": self.usage()}
 
-    def _choice(self, response: GenerateResponse) -> Json:
+    def usage(self) -> Json:
+        """So far. A prompt counts once, however many answers it has."""
+        prompts = {index // self._n: summary for index, summary in sorted(self._summaries.items(), reverse=True)}
+        prompt, cached = (
+            sum(getattr(s, name) for s in prompts.values()) for name in ("prompt_tokens", "cached_tokens")
+        )
+        completion = sum(summary.completion_tokens for summary in self._summaries.values())
         return {
-            "index": 0,
-            "logprobs": self._logprobs(response.logprobs) if response.logprobs else None,
-            "finish_reason": FINISH_REASONS.get(response.summary.finish_reason),
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(s.reasoning_tokens for s in self._summaries.values())
+            },
         }
 
-    @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _choice(self, response: GenerateResponse) -> Json:
+        has_ended = response.HasField("summary")
+        summary = self._summaries[response.index] = response.summary if has_ended else response.so_far
+        has_logprobs = response.logprobs or response.prompt_logprobs
+        choice = {
+            "index": response.index,
+            "logprobs": self._logprobs(response) if has_logprobs else None,
+            "finish_reason": FINISH_REASONS.get(summary.finish_reason),
+        }
+        if has_ended and self._with_speculation:
+            figures = {
+                name: getattr(summary.speculation, name) for name in ("rounds", "drafted_tokens", "accepted_tokens")
+            }
+            choice["speculation"] = figures | {"seed": summary.seed}
+        return choice
 
     @abstractmethod
-    def _chunk_text(self, text: str) -> Json: ...
+    def _whole_text(self, answer: GenerateResponse) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, entries: Iterable[TokenLogprobs]) -> Json: ...
+    def _chunk_text(self, response: GenerateResponse, *, is_first: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, response: GenerateResponse) -> Json: ...
 
 
 class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
-    _offset = 0
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+    def __init__(self, request_id: str, model: str, n: int, *, with_speculation: bool) -> None:
+        super().__init__(request_id, model, n, with_speculation=with_speculation)
+        self._offsets = Counter[int]()
 
-    _chunk_text = _whole_text
+    def _whole_text(self, answer: GenerateResponse) -> Json:
+        return {"text": answer.prompt + answer.text}
 
-    def _logprobs(self, entries: Iterable[TokenLogprobs]) -> Json:
+    def _chunk_text(self, response: GenerateResponse, *, is_first: bool) -> Json:
+        return self._whole_text(response)
+
+    def _logprobs(self, response: GenerateResponse) -> Json:
         result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for entry in entries:
-            result["tokens"].append(_name(entry.chosen))
-            result["token_logprobs"].append(_value(entry.chosen))
-            result["top_logprobs"].append({_name(other): _value(other) for other in (*entry.top, entry.chosen)})
-            result["text_offset"].append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in entry.chosen.token)  # characters that start in it
+        self._extend(result, response.index, response.prompt_logprobs)
+        if response.prompt:  # its tokens may spell more, such as a beginning-of-sequence token
+            self._offsets[response.index] = len(response.prompt)
+        self._extend(result, response.index, response.logprobs)
         return result
+
+    def _extend(self, result: Json, index: int, entries: Iterable[TokenLogprobs]) -> None:
+        for entry in entries:
+            is_scored = not math.isnan(entry.chosen.logprob)
+            others = {_name(other): _value(other) for other in (*entry.top, entry.chosen)}
+            result["tokens"].append(_name(entry.chosen))
+            result["token_logprobs"].append(_value(entry.chosen) if is_scored else None)
+            result["top_logprobs"].append(others if is_scored else None)
+            result["text_offset"].append(self._offsets[index])
+            self._offsets[index] += sum(
+                byte & 0xC0 != 0x80 for byte in entry.chosen.token
+            )  # characters that start in it
 
 
 class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    _opened = False
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def _whole_text(self, answer: GenerateResponse) -> Json:
+        message: Json = {"role": "assistant", "content": answer.text or (None if answer.tool_calls else "")}
+        if answer.tool_calls:
+            message["tool_calls"] = [_call(call) for call in answer.tool_calls]
+        return {"message": message | _reasoning(answer)}
 
-    def _chunk_text(self, text: str) -> Json:
+    def _chunk_text(self, response: GenerateResponse, *, is_first: bool) -> Json:
         # The role goes with the first token: sent earlier, it would fake the time to first token.
-        role = {} if self._opened else {"role": "assistant"}
-        self._opened = True
-        return {"delta": role | {"content": text}}
+        delta: Json = {"role": "assistant"} if is_first else {}
+        if response.text or not (response.reasoning or response.tool_calls):
+            delta["content"] = response.text
+        if response.tool_calls:
+            delta["tool_calls"] = [{"index": call.index} | _call(call) for call in joined([response]).tool_calls]
+        return {"delta": delta | _reasoning(response)}
 
-    def _logprobs(self, entries: Iterable[TokenLogprobs]) -> Json:
+    def _logprobs(self, response: GenerateResponse) -> Json:
         def describe(logprob: Logprob) -> Json:
             return {"token": _name(logprob), "logprob": _value(logprob), "bytes": list(logprob.token)}
 
+        entries = response.logprobs
         return {"content": [describe(e.chosen) | {"top_logprobs": list(map(describe, e.top))} for e in entries]}
 
 
-def error_body(message: str, http_status: int) -> Json:
-    kind = "invalid_request_error" if http_status < 500 and http_status != 429 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": http_status}}
+def error_body(error: SpecpoolError, http_status: int | None = None) -> Json:
+    status = http_status or error.http_status
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.label}}
 
 
-def _usage(summary: Summary) -> Json:
-    return {
-        "prompt_tokens": summary.prompt_tokens,
-        "completion_tokens": summary.completion_tokens,
-        "total_tokens": summary.prompt_tokens + summary.completion_tokens,
-    }
+def _reasoning(response: GenerateResponse) -> Json:
+    """Clients know it under either name."""
+    return dict.fromkeys(("reasoning", "reasoning_content"), response.reasoning) if response.reasoning else {}
+
+
+def _call(call: ToolCall) -> Json:
+    if not call.id:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _name(logprob: Logprob) -> str:
@@ -114,4 +171,4 @@ def _name(logprob: Logprob) -> str:
 
 
 def _value(logprob: Logprob) -> float:
-    return max(logprob.logprob, _LOWEST_LOGPROB)
+    return logprob.logprob if logprob.logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB

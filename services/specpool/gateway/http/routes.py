@@ -1,32 +1,59 @@
 """The HTTP routes."""
 
+import asyncio
 import contextlib
 import json
+import logging
 import time
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TypeVar
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from specpool.errors import OverloadedError, SpecpoolError, UnavailableError
+from specpool.client.results import joined
+from specpool.errors import (
+    REQUEST_ID_KEY,
+    AuthenticationError,
+    DeadlineExceededError,
+    InvalidRequestError,
+    OverloadedError,
+    SpecpoolError,
+    UnavailableError,
+)
 from specpool.gateway.frontend import Frontend
 from specpool.gateway.http.connections import Connections
 from specpool.gateway.http.replies import ChatReply, CompletionReply, Json, Reply, error_body
-from specpool.gateway.http.requests import ChatBody, CompletionBody, parse
-from specpool.limits import MAX_MESSAGE_BYTES
+from specpool.gateway.http.requests import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody, parse
+from specpool.gateway.visit import CHAT, COMPLETION, Visit
+from specpool.limits import RETRY_AFTER_S
 from specpool.telemetry.endpoint import METRICS_TYPE, Endpoint
-from specpool.v1.gateway_pb2 import GenerateResponse
+from specpool.v1.gateway_pb2 import GenerateRequest, GenerateResponse
+
+Parsed = TypeVar("Parsed")
+
+_BODY_TIMEOUT_S = 60.0
+_INLINE_BYTES = 1 << 14  # a smaller body is read sooner than a thread would wake
+_DONE = b"data: [DONE]\n\n"
+_VISIT = web.RequestKey("visit", Visit)
+_STREAM = web.RequestKey("stream", web.StreamResponse)
 
 
 def build_app(frontend: Frontend, endpoint: Endpoint, connections: Connections) -> web.Application:
     routes = _Routes(frontend, endpoint)
-    app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_MESSAGE_BYTES)
+    app = web.Application(middlewares=[_errors_as_json])
     app.router.add_get("/health", routes.health)
     app.router.add_get("/metrics", routes.metrics)
     app.router.add_get("/v1/models", routes.models)
+    app.router.add_get("/v1/models/{name:.+}", routes.models)
     app.router.add_post("/v1/completions", routes.completions)
     app.router.add_post("/v1/chat/completions", routes.chat)
-    app.on_response_prepare.append(connections.close_if_due)
+    app.router.add_post("/tokenize", routes.tokenize)
+    app.router.add_post("/detokenize", routes.detokenize)
+    app.on_response_prepare.extend([connections.close_if_due, _name_the_request])
+    logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
     return app
 
 
@@ -37,7 +64,7 @@ class _Routes:
         self._started = int(time.time())
 
     async def health(self, request: web.Request) -> web.Response:
-        if obstacle := self._frontend.obstacle():
+        if obstacle := self._frontend.readiness.obstacle():
             raise UnavailableError(obstacle)
         return web.json_response({"status": "ok"})
 
@@ -45,55 +72,122 @@ class _Routes:
         return web.Response(body=self._endpoint.metrics(), headers={"Content-Type": METRICS_TYPE})
 
     async def models(self, request: web.Request) -> web.Response:
-        name = self._frontend.model
-        model = {"id": name, "object": "model", "created": self._started, "owned_by": "specpool", "root": name}
-        if slowdown := self._frontend.emulated_slowdown():
+        frontend, name = self._frontend, self._frontend.model
+        frontend.keys.tenant_of(request.headers.get("Authorization"))
+        frontend.check_model(wanted := request.match_info.get("name", ""))
+        model: Json = {"id": name, "object": "model", "created": self._started, "owned_by": "specpool", "root": name}
+        model["max_model_len"] = frontend.readiness.max_model_len()
+        if slowdown := frontend.readiness.emulated_slowdown():
             model["emulated_slowdown"] = slowdown
-        return web.json_response(
-            {"object": "list", "data": [model | {"max_model_len": self._frontend.max_model_len()}]}
-        )
+        return web.json_response(model if wanted else {"object": "list", "data": [model]})
+
+    async def tokenize(self, request: web.Request) -> web.Response:
+        with self._visit(request, "tokenize") as visit:
+            own = await self._read(request, lambda raw: parse(TokenizeBody, raw).request())
+            reply = await self._frontend.tokenize(visit, own)
+        tokens = list(reply.token_ids)
+        return web.json_response({"count": len(tokens), "max_model_len": reply.max_model_len, "tokens": tokens})
+
+    async def detokenize(self, request: web.Request) -> web.Response:
+        with self._visit(request, "detokenize") as visit:
+            own = await self._read(request, lambda raw: parse(DetokenizeBody, raw).request())
+            return web.json_response({"prompt": (await self._frontend.detokenize(visit, own)).text})
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        body = parse(CompletionBody, await request.read())
-        return await self._answer(request, body, CompletionReply(self._frontend.model))
+        return await self._answer(request, COMPLETION, CompletionBody, CompletionReply)
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, parse(ChatBody, await request.read()), ChatReply(self._frontend.model))
+        return await self._answer(request, CHAT, ChatBody, ChatReply)
 
-    async def _answer(self, request: web.Request, body: CompletionBody | ChatBody, reply: Reply) -> web.StreamResponse:
-        admitted = await self._frontend.admit(body.request())
-        async with contextlib.aclosing(self._frontend.generate(admitted)) as responses:
-            if body.stream:
-                return await _stream(request, responses, reply, body.streams_usage)
-            whole, pieces = GenerateResponse(), []
-            async for response in responses:
-                whole.MergeFrom(response)
-                pieces.append(response.text)
-            whole.text = "".join(pieces)
-            return web.json_response(reply.whole(whole))
+    async def _answer(
+        self, request: web.Request, operation: str, kind: type[CompletionBody | ChatBody], replying: type[Reply]
+    ) -> web.StreamResponse:
+        frontend = self._frontend
+
+        def read(raw: bytes) -> tuple[Generation, GenerateRequest]:
+            body: CompletionBody | ChatBody = parse(kind, raw)
+            return body, body.request(frontend.template.takes)
+
+        with self._visit(request, operation) as visit:
+            body, own = await self._read(request, read)
+            reply = replying(visit.id, frontend.model, max(own.n, 1), with_speculation=bool(body.include_speculation))
+            async with _deadline(body.timeout_s, DeadlineExceededError("the answer did not end within timeout_s")):
+                admitted = await frontend.admit(visit, own)
+                async with contextlib.aclosing(frontend.generate(visit, own, admitted)) as responses:
+                    if body.stream:
+                        return await _stream(request, responses, reply, body)
+                    answers = defaultdict(list)
+                    async for response in responses:
+                        answers[response.index].append(response.SerializeToString())
+
+            def write() -> str:
+                wholes = (joined(map(GenerateResponse.FromString, answers[index])) for index in sorted(answers))
+                return json.dumps(reply.whole(wholes))
+
+            is_small = sum(len(packed) for own in answers.values() for packed in own) < _INLINE_BYTES
+            return web.json_response(text=write() if is_small else await asyncio.to_thread(write))
+
+    @contextlib.contextmanager
+    def _visit(self, request: web.Request, operation: str) -> Iterator[Visit]:
+        with self._frontend.visit(operation, request.headers, request.content_length or 0) as request[_VISIT]:
+            yield request[_VISIT]
+
+    async def _read(self, request: web.Request, read: Callable[[bytes], Parsed]) -> Parsed:
+        async with _deadline(_BODY_TIMEOUT_S, InvalidRequestError(f"the body did not come in {_BODY_TIMEOUT_S:g} s")):
+            raw = bytearray()
+            try:
+                async for piece in request.content.iter_any():
+                    raw += piece
+                    self._frontend.count_body(request[_VISIT], len(raw))
+            except (web.RequestPayloadError, HttpProcessingError):
+                raise InvalidRequestError("the body's encoding is broken") from None
+        if len(raw) < _INLINE_BYTES:
+            return read(bytes(raw))
+        return await self._frontend.off_the_loop(request[_VISIT], lambda: read(bytes(raw)))
 
 
 async def _stream(
-    request: web.Request, responses: AsyncIterator[GenerateResponse], reply: Reply, with_usage: bool
+    request: web.Request, responses: AsyncIterator[GenerateResponse], reply: Reply, body: Generation
 ) -> web.StreamResponse:
-    stream = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-
-    async def send(event: Json) -> None:
-        await stream.write(f"data: {json.dumps(event)}\n\n".encode())
-
-    with contextlib.suppress(ConnectionError):
-        try:
-            async for response in responses:
-                await stream.prepare(request)  # not sooner, so that an early failure gets its own status
-                await send(reply.chunk(response))
-                if with_usage and response.HasField("summary"):
-                    await send(reply.usage_chunk(response.summary))
-        except SpecpoolError as error:
-            if not stream.prepared:
-                raise
-            await send(error_body(str(error), error.http_status))
-        await stream.write_eof(b"data: [DONE]\n\n")
+    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    stream = web.StreamResponse(headers=headers)
+    with_usage = body.stream_options and body.stream_options.include_usage
+    always = with_usage and body.stream_options and body.stream_options.continuous_usage_stats
+    try:
+        async for response in responses:
+            if not stream.prepared:  # not sooner, so that an early failure gets its own status
+                request[_STREAM] = stream
+                await stream.prepare(request)
+            await stream.write(_event(reply.chunk(response) | ({"usage": reply.usage()} if always else {})))
+    except asyncio.CancelledError:
+        if request.transport and request.transport.get_write_buffer_size():
+            request.transport.abort()  # closing would wait for the client to read
+        raise
+    await stream.write_eof((_event(reply.usage_chunk()) if with_usage else b"") + _DONE)
     return stream
+
+
+def _event(event: Json) -> bytes:
+    return f"data: {json.dumps(event)}\n\n".encode()
+
+
+@contextlib.asynccontextmanager
+async def _deadline(seconds: float | None, error: SpecpoolError) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise error from None
+
+
+async def _name_the_request(request: web.Request, response: web.StreamResponse) -> None:
+    if visit := request.get(_VISIT):
+        response.headers[REQUEST_ID_KEY] = visit.id
+
+
+def _quotes_no_request(record: logging.LogRecord) -> bool:
+    """aiohttp logs the line that it cannot parse, which may hold a key or a prompt."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 @web.middleware
@@ -101,7 +195,17 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except SpecpoolError as error:
-        headers = {"Retry-After": "1"} if isinstance(error, OverloadedError) else None
-        return web.json_response(error_body(str(error), error.http_status), status=error.http_status, headers=headers)
+        if _STREAM in request:
+            stream = request[_STREAM]
+            with contextlib.suppress(ConnectionError):
+                await stream.write_eof(_event(error_body(error)) + _DONE)
+            return stream
+        headers = {"Retry-After": str(RETRY_AFTER_S)} if isinstance(error, OverloadedError) else {}
+        headers |= {"WWW-Authenticate": "Bearer"} if isinstance(error, AuthenticationError) else {}
+        return web.json_response(error_body(error), status=error.http_status, headers=headers)
     except web.HTTPError as error:
-        return web.json_response(error_body(error.text or error.reason, error.status), status=error.status)
+        return web.json_response(
+            error_body(SpecpoolError(error.text or error.reason), error.status), status=error.status
+        )
+    except ConnectionError:  # the client has gone
+        return request[_STREAM] if _STREAM in request else web.Response()

@@ -4,7 +4,7 @@ if me then remove_member(me) end
 remove_expired()
 for _, id in ipairs(args.role == 'target' and redis.call('SMEMBERS', key('role', 'target')) or {}) do
   local other = redis.call('HMGET', key('member', id), 'model_id', 'status')
-  if other[1] ~= args.model_id then return other[2] end
+  if other[1] and other[1] ~= args.model_id then return other[2] end
 end
 redis.call('HSET', key('member', args.member),
   'role', args.role, 'device', args.device, 'status', args.status, 'model_id', args.model_id or '')

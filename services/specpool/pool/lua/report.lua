@@ -21,6 +21,10 @@ function as_holder.commit(request, update)
   redis.call('RPUSH', key('inbox', request.gateway), update.event)
   request.length, request.hash, request.k = request.length + #update.tokens / 4, update.new_hash, update.k
   request.target.sent, request.order = request.length, update.order
+  if request.strikes then
+    request.probation = request.probation - 1
+    if request.probation <= 0 then request.strikes, request.probation = nil, nil end
+  end
   if update.probe then ask_for_draft(request) end
 
   if update.finished then
@@ -38,7 +42,7 @@ end
 function as_holder.propose(request, update)
   if not request.draft.busy then return end  -- a repeat
   if now - request.draft.busy <= (request.draft_wait_ms or 0) then request.draft_is_late = nil end
-  request.draft.busy = nil
+  request.draft.busy, request.lost_a_draft = nil, nil
   if update.proposal ~= '' then request.proposal = update.proposal end
   if update.length == request.length then
     stop_waiting(request)
@@ -54,6 +58,11 @@ function as_holder.decline(request)
 end
 
 function as_holder.release(request) release(request, role) end
+
+function as_holder.accuse(request)
+  request.strikes, request.probation = ON_TRIAL, PROBATION
+  release(request, role)
+end
 
 function as_holder.take_over() end  -- the last holder has gone meanwhile
 

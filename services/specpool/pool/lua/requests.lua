@@ -9,6 +9,9 @@
 
 -- A worker's `held` set is scored by arrival, or by this while a request has an heir.
 local LEAVING = -1
+-- The open queue has a band of scores for each priority. In a band, requests that have begun come first, by arrival,
+-- and then the new ones, by the `turn` that submit.lua gave them.
+local BAND, NEW = 2 ^ 44, 2 ^ 42
 
 local function load(id)
   local packed = redis.call('GET', key('request', id))
@@ -23,22 +26,31 @@ local function staying(worker)
   return redis.call('ZCOUNT', key('held', worker), 0, '+inf')
 end
 
-local function withdraw(request, role)
-  local lane = request[role]
-  if lane.due then redis.call('ZREM', lane.holder and key('ready', lane.holder) or key('open', role), request.id) end
-  lane.due = nil
+local function queue_of(request, role)
+  local holder = request[role].holder
+  return holder and key('ready', holder) or key('open', role)
 end
 
--- Makes the request claimable from `due` on. Without a holder it is open to any worker, in order of arrival.
+local function withdraw(request, role)
+  local lane = request[role]
+  if lane.due then redis.call('ZREM', queue_of(request, role), request.id) end
+  if role == 'target' and request.turn and redis.call('EXISTS', key('open', role)) == 0 then
+    redis.call('DEL', key('turns', 'all'))
+  end
+  lane.due = nil
+  if role == 'target' then request.turn = nil end
+end
+
+-- Makes the request claimable from `due` on. Without a holder it is open to any worker.
 local function offer(request, role, due)
   local lane = request[role]
   lane.due, lane.busy = due, nil
   if lane.holder then
-    redis.call('ZADD', key('ready', lane.holder), due, request.id)
+    redis.call('ZADD', key('ready', lane.holder), due <= now and due - request.head_start_ms or due, request.id)
     if due <= now then ring(lane.holder) end
   else
     lane.opened = lane.opened or now
-    redis.call('ZADD', key('open', role), request.arrived, request.id)
+    redis.call('ZADD', key('open', role), role == 'target' and request.turn or request.priority * BAND + request.arrived, request.id)
     for _, worker in ipairs(redis.call('SMEMBERS', key('role', role))) do ring(worker) end
   end
 end
@@ -113,7 +125,7 @@ local function describe(request, role, sent, due)
   return {
     request.id, request.incarnation, request.length, request.hash, request.arrived, due or false,
     sent == 0 and redis.call('HGET', key('spec', request.id), 'spec') or '',
-    fresh, request.k, request[role == 'target' and 'proposal' or 'order'] or '',
+    fresh, request.k, request[role == 'target' and 'proposal' or 'order'] or '', request.strikes or 0,
   }
 end
 

@@ -1,0 +1,13 @@
+"""From the pool's flags, and the variables that hold its passwords, to its address."""
+
+import os
+from argparse import Namespace
+
+from specpool.pool.address import PoolAddress
+
+PASSWORDS = ("SPECPOOL_REDIS_PASSWORD", "SPECPOOL_SENTINEL_PASSWORD")
+
+
+def pool_address(args: Namespace) -> PoolAddress:
+    """Without a URL, as before `serve` has started its own Redis, this still checks the pool's name."""
+    return PoolAddress(args.redis_url or "unix:///", args.pool, *(os.environ.get(name) or None for name in PASSWORDS))

@@ -1,0 +1,147 @@
+"""`specpool status`."""
+
+import json
+import shutil
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+
+from specpool.cli.clients import client_for
+from specpool.client.sync import Client
+from specpool.errors import DeadlineExceededError, UnavailableError
+from specpool.v1.common_pb2 import WorkerStatus
+from specpool.v1.gateway_pb2 import PoolStatus
+
+_COLUMNS = (
+    "WORKER",
+    "PID",
+    "MODEL",
+    "KERNELS",
+    "WEIGHTS",
+    "REQUESTS",
+    "KV BLOCKS",
+    "PULLED",
+    "ROUNDS",
+    "DRAFTED",
+    "ACCEPTED",
+)
+_RATES = ("WORKER", "HELD", "QUEUED", "BUSY", "BATCH", "TOK/S", "K", "ACCEPT", "KV", "MB/S IN", "OUT")
+_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l"  # the terminal's other screen, with no cursor
+
+
+def status(args: Namespace) -> None:
+    with client_for(args) as client:
+        if args.watch:
+            _watch(client, args.watch, as_json=args.json)
+        else:
+            pool = client.status()
+            print(_as_json(pool, indent=2) if args.json else "\n".join(map(_printable, _totals(pool))))
+
+
+def _watch(client: Client, every_s: float, *, as_json: bool) -> None:
+    """Off a terminal, the views follow each other. It outlives the gateway."""
+    draws, before = sys.stdout.isatty() and not as_json, PoolStatus()
+    print(_ENTER * draws, end="")
+    try:
+        while True:
+            try:
+                pool = client.status()
+                lines, before = [_as_json(pool)] if as_json else [*_rates(pool, before), ""], pool
+            except (UnavailableError, DeadlineExceededError) as error:
+                lines = [json.dumps({"error": str(error)}) if as_json else str(error)]
+            lines = list(map(_printable, lines))
+            if draws:
+                width, height = shutil.get_terminal_size()
+                print("\x1b[H" + "".join(f"{line[:width]}\x1b[K\n" for line in lines[: height - 1]), end="\x1b[J")
+            else:
+                print("\n".join(lines))
+            sys.stdout.flush()
+            time.sleep(every_s)
+    finally:
+        print(_LEAVE * draws, end="")
+
+
+def _as_json(pool: PoolStatus, indent: int | None = None) -> str:
+    names = [field.name for field in WorkerStatus.DESCRIPTOR.fields]
+    summary = {name: getattr(pool, name) for name in ("model", "ready", "requests", "waiting_requests")}
+    return json.dumps(summary | {"workers": [{n: getattr(w, n) for n in names} for w in pool.workers]}, indent=indent)
+
+
+def _totals(pool: PoolStatus) -> Iterator[str]:
+    yield f"{pool.model}: {'ready' if pool.ready else 'not ready'}"
+    rows = [
+        (
+            _name(worker),
+            worker.pid,
+            worker.model,
+            worker.kernels,
+            worker.dtype if worker.quantization == "none" else worker.quantization,
+            worker.active_requests,
+            f"{worker.kv_blocks_in_use}/{worker.kv_blocks}",
+            worker.kv_blocks_received,
+            worker.rounds,
+            worker.drafted_tokens,
+            worker.accepted_tokens if worker.role == "target" else "-",
+        )
+        for worker in pool.workers
+    ]
+    yield from _table([_COLUMNS, *rows])
+    yield from _remarks(pool)
+
+
+def _rates(pool: PoolStatus, before: PoolStatus) -> Iterator[str]:
+    earlier = {worker.id: worker for worker in before.workers}
+    roles = [worker.role for worker in pool.workers]
+    yield f"{pool.model}: {'ready' if pool.ready else 'not ready'} at {time.strftime('%H:%M:%S')}"
+    yield (
+        f"{roles.count('draft')} drafts and {roles.count('target')} targets; "
+        f"{pool.requests} requests, of which {pool.waiting_requests} wait for a target"
+    )
+    yield ""
+    yield from _table([_RATES, *(_rate_row(worker, earlier.get(worker.id, worker)) for worker in pool.workers)])
+    yield ""
+    yield from _remarks(pool)
+
+
+def _rate_row(now: WorkerStatus, then: WorkerStatus) -> Sequence[object]:
+    def rate(counter: str, over: str = "uptime_s") -> float:
+        passed = getattr(now, over) - getattr(then, over)
+        return float(getattr(now, counter) - getattr(then, counter)) / passed if passed > 0 else 0.0
+
+    is_target = now.role == "target"
+    return (
+        _name(now),
+        now.active_requests,
+        now.queued_requests,
+        f"{min(rate('busy_s'), 1):.0%}",
+        f"{rate('rounds', 'batches'):.1f}",
+        f"{rate('generated_tokens' if is_target else 'drafted_tokens'):.0f}",
+        now.speculation_k if is_target else "-",
+        f"{now.acceptance:.2f}" if now.acceptance else "-",
+        f"{now.kv_blocks_in_use / max(now.kv_blocks, 1):.0%}",
+        *(f"{rate(counter) * now.kv_block_bytes / 1e6:.1f}" for counter in ("kv_blocks_received", "kv_blocks_sent")),
+    )
+
+
+def _remarks(pool: PoolStatus) -> Iterator[str]:
+    for worker in pool.workers:
+        if worker.role == "target":
+            yield f"{worker.id} chose k={worker.speculation_k}: {worker.speculation_reason}"
+    if any(worker.emulated_slowdown for worker in pool.workers):
+        yield "These devices are emulated."
+
+
+def _name(worker: WorkerStatus) -> str:
+    return f"{worker.id} (draining)" if worker.draining else worker.id
+
+
+def _table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _printable(line: str) -> str:
+    """A model's name must not steer the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in line)

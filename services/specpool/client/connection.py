@@ -1,0 +1,123 @@
+"""How the SDK reaches gateways: channels, credentials, trace context and errors."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypedDict
+
+import grpc
+
+from specpool.errors import InvalidRequestError, SpecpoolError, error_for
+from specpool.limits import MAX_MESSAGE_BYTES
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+CALL_TIMEOUT_S = 10.0  # for calls that generate nothing
+RESUME_S = 30.0
+
+# Calls are spread over all of a name's addresses. One that meets a gateway on its way out tries another.
+_RETRIES = {
+    "maxAttempts": 4,
+    "initialBackoff": "0.1s",
+    "maxBackoff": "1s",
+    "backoffMultiplier": 3,
+    "retryableStatusCodes": ["UNAVAILABLE"],
+}
+_SERVICE_CONFIG = {
+    "loadBalancingConfig": [{"round_robin": {}}],
+    "methodConfig": [{"name": [{"service": "specpool.v1.Gateway", "method": "Generate"}], "retryPolicy": _RETRIES}],
+}
+_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_reconnect_backoff_ms", 2_000),
+    # Pings notice a gateway that has frozen or vanished.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.service_config", json.dumps(_SERVICE_CONFIG)),
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+)
+WORKER_OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1))
+_TLS_SCHEME = "grpcs://"
+
+Metadata = tuple[tuple[str, str], ...]
+
+
+class Credentials(TypedDict, total=False):
+    api_key: str | None  # default: SPECPOOL_API_KEY
+    ca_file: str | os.PathLike[str] | None  # for grpcs:// addresses; default: SPECPOOL_CA_FILE, or gRPC's own roots
+    server_name: str | None  # in the certificate; default: SPECPOOL_SERVER_NAME, or the address's
+
+
+class Gateways:
+    """The addresses of one pool, separated by commas."""
+
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        if unknown := credentials.keys() - Credentials.__annotations__.keys():
+            raise TypeError(f"unexpected argument {min(unknown)!r}")
+
+        def setting(name: str) -> Any:
+            return credentials.get(name) or os.environ.get(f"SPECPOOL_{name.upper()}", "").strip()
+
+        self.name = address
+        self.preferred = 0  # the last one that answered
+        self._addresses = [each.strip() for each in address.split(",")]
+        self._authorization = bearer(setting("api_key")) if setting("api_key") else ()
+        self._ca_file, self._server_name = setting("ca_file"), setting("server_name")
+        if credentials.get("ca_file") and not all(each.startswith(_TLS_SCHEME) for each in self._addresses):
+            raise InvalidRequestError(f"ca_file is for addresses that start with {_TLS_SCHEME}")
+
+    def __len__(self) -> int:
+        return len(self._addresses)
+
+    def in_order(self) -> list[int]:
+        return [(self.preferred + step) % len(self) for step in range(len(self))]
+
+    def open(self, library: Any) -> list[Any]:
+        """A channel to each, from `grpc` or `grpc.aio`."""
+        name = (("grpc.ssl_target_name_override", self._server_name),) if self._server_name else ()
+        return [
+            library.secure_channel(each.removeprefix(_TLS_SCHEME), self._trust(), _OPTIONS + name)
+            if each.startswith(_TLS_SCHEME)
+            else library.insecure_channel(each, _OPTIONS)
+            for each in self._addresses
+        ]
+
+    def metadata(self) -> Metadata:
+        """With the current span's context, if the program uses OpenTelemetry."""
+        carrier: dict[str, str] = {}
+        if "opentelemetry.trace" in sys.modules:
+            from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+            TraceContextTextMapPropagator().inject(carrier)
+        return (*self._authorization, *carrier.items())
+
+    def _trust(self) -> grpc.ChannelCredentials:
+        try:
+            return grpc.ssl_channel_credentials(Path(self._ca_file).read_bytes() if self._ca_file else None)
+        except OSError as error:
+            raise InvalidRequestError(f"cannot read {self._ca_file}: {error.strerror}") from None
+
+
+def bearer(key: str) -> Metadata:
+    if not (key.isascii() and key.isprintable()):
+        raise InvalidRequestError("an API key is printable ASCII")
+    return (("authorization", f"Bearer {key}"),)
+
+
+def error_of(error: grpc.RpcError, address: str) -> SpecpoolError:
+    message = error.details() or error.code().name
+    if error.code() is grpc.StatusCode.UNAVAILABLE:
+        message = f"the pool at {address} is unavailable: {message}"
+    return error_for(error.code(), message)
+
+
+@contextlib.contextmanager
+def specpool_errors(address: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise error_of(error, address) from None

@@ -1,0 +1,206 @@
+"""From Python values, in OpenAI's shapes, to requests. The SDK and the HTTP API both build theirs here."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from specpool.errors import InvalidRequestError
+from specpool.limits import MAX_ANSWERS, MAX_BODY_BYTES, MAX_MESSAGES, MAX_TOOLS
+from specpool.params import SamplingOptions, to_params
+from specpool.v1 import gateway_pb2 as wire
+from specpool.v1.gateway_pb2 import Chat, ChatMessage, GenerateRequest, StructuredOutput, TokenizeRequest
+
+Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
+Messages = Sequence[Mapping[str, Any]]
+
+
+class _Options(SamplingOptions, total=False):
+    n: int | None
+    json_schema: Mapping[str, Any] | str | None
+    json_object: bool | None
+    regex: str | None
+    choice: Sequence[str] | None
+    priority: int | None
+    cache_salt: str | None
+    add_special_tokens: bool | None
+
+
+class GenerateOptions(_Options, total=False):
+    echo: bool | None
+
+
+class ChatOptions(_Options, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+
+
+_CHAT_ONLY = ChatOptions.__annotations__.keys() - _Options.__annotations__.keys()
+_SHAPES = ("json_schema", "json_object", "regex", "choice")
+_TOOL_CHOICES = {"auto": wire.TOOL_CHOICE_AUTO, "none": wire.TOOL_CHOICE_NONE, "required": wire.TOOL_CHOICE_REQUIRED}
+
+
+def prompt_request(model: str, prompt: Prompt, options: Mapping[str, Any]) -> GenerateRequest:
+    request = _request(model, options, "echo")
+    with _as_invalid("prompt", "a prompt is text, a sequence of token ids, or a list of such prompts"):
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
+            check_count("prompt", len(prompt), MAX_ANSWERS)
+            request.prompts.prompts.extend(wire.Prompt(**_prompt(each)) for each in prompt)
+        else:
+            request.MergeFrom(GenerateRequest(**_prompt(prompt)))
+    return _sized(request)
+
+
+def chat_request(model: str, messages: Messages, options: Mapping[str, Any]) -> GenerateRequest:
+    request = _request(model, {name: value for name, value in options.items() if name not in _CHAT_ONLY})
+    request.chat.CopyFrom(_chat(messages, options))
+    return _sized(request)
+
+
+def tokenize_request(model: str, prompt: str | Messages, options: Mapping[str, Any]) -> TokenizeRequest:
+    whole = prompt_request(model, prompt, options) if isinstance(prompt, str) else chat_request(model, prompt, options)
+    special = whole.add_special_tokens if whole.HasField("add_special_tokens") else None
+    source: dict[str, Any] = {"text": whole.text} if isinstance(prompt, str) else {"chat": whole.chat}
+    return TokenizeRequest(model=model, add_special_tokens=special, **source)
+
+
+def detokenize_request(model: str, token_ids: Sequence[int]) -> wire.DetokenizeRequest:
+    with _as_invalid("tokens", "tokens are a sequence of token ids"):
+        return wire.DetokenizeRequest(model=model, token_ids=token_ids)
+
+
+def check_count(name: str, count: int, most: int) -> None:
+    if count > most:
+        raise InvalidRequestError(f"{name} has {count} entries, and the limit is {most}", name)
+
+
+def _request(model: str, options: Mapping[str, Any], *further: str) -> GenerateRequest:
+    plain = ("n", "priority", "cache_salt", "add_special_tokens", *further)
+    sampling = to_params({name: value for name, value in options.items() if name not in (*plain, *_SHAPES)})
+    request = GenerateRequest(model=model, sampling=sampling)
+    for name in plain:
+        if options.get(name) is not None:
+            with _as_invalid(name, f"{name} cannot have this value"):
+                setattr(request, name, options[name])
+    shapes = [name for name in _SHAPES if options.get(name) is not None and options[name] is not False]
+    if len(shapes) > 1:
+        raise InvalidRequestError(f"give only one of {' and '.join(shapes)}", shapes[1])
+    for name in shapes:
+        with _as_invalid(name, f"{name} cannot have this value"):
+            request.structured_output.CopyFrom(_shape(name, options[name]))
+    return request
+
+
+def _shape(name: str, value: Any) -> StructuredOutput:
+    if name == "regex":
+        return StructuredOutput(regex=_text(value))
+    if name == "choice":
+        return StructuredOutput(choice=wire.Strings(values=map(_text, _list(value))))
+    return StructuredOutput(json_schema=_json({"type": "object"} if name == "json_object" else value))
+
+
+def _prompt(prompt: Any) -> dict[str, Any]:
+    if isinstance(prompt, bytes | bytearray | Mapping) or prompt is None:
+        raise TypeError(f"got {type(prompt).__name__}")
+    return {"text": prompt} if isinstance(prompt, str) else {"token_ids": wire.TokenIds(ids=prompt)}
+
+
+def _chat(messages: Messages, options: Mapping[str, Any]) -> Chat:
+    chat = Chat()
+    with _as_invalid("messages", "each message is a mapping with a 'role' and a 'content' of text"):
+        check_count("messages", len(_list(messages)), MAX_MESSAGES)
+        chat.messages.extend(map(_message, messages))
+    with _as_invalid("tools", "each tool is {'type': 'function', 'function': {'name': ..., 'parameters': ...}}"):
+        check_count("tools", len(tools := _list(options.get("tools") or ())), MAX_TOOLS)
+        chat.tools.extend(map(_tool, tools))
+    with _as_invalid("tool_choice", "tool_choice is auto, none, required or {'type': 'function', 'function': ...}"):
+        if isinstance(choice := options.get("tool_choice") or "auto", str):
+            chat.tool_choice = _TOOL_CHOICES[choice]
+        else:
+            chat.tool_choice, chat.required_tool = wire.TOOL_CHOICE_REQUIRED, _name(_function(choice))
+    with _as_invalid("chat_template_kwargs", "chat_template_kwargs is a mapping of JSON values"):
+        chat.template_kwargs = _json({**variables}) if (variables := options.get("chat_template_kwargs")) else ""
+    for name in ("parallel_tool_calls", "add_generation_prompt", "continue_final_message"):
+        if options.get(name) is not None:
+            with _as_invalid(name, f"{name} is true or false"):
+                setattr(chat, name, options[name])
+    return chat
+
+
+def _message(message: Mapping[str, Any]) -> ChatMessage:
+    role = _text(message["role"])
+    if unsupported := [name for name in ("audio", "function_call") if message.get(name)]:
+        raise InvalidRequestError(f"a message's {unsupported[0]} is not supported", "messages")
+    content = (message.get("content") or message.get("refusal") or "") if role == "assistant" else message["content"]
+    return ChatMessage(
+        role=role,
+        content=content if isinstance(content, str) else "\n".join(map(_part, _list(content))),
+        name=message.get("name") or "",
+        reasoning=message.get("reasoning_content") or message.get("reasoning") or "",
+        tool_call_id=message.get("tool_call_id") or "",
+        tool_calls=[
+            wire.ToolCall(id=call.get("id"), name=_name(own := _function(call)), arguments=_json(own.get("arguments")))
+            for call in _list(message.get("tool_calls") or ())
+        ],
+    )
+
+
+def _part(part: Mapping[str, Any]) -> str:
+    if (kind := part["type"]) not in ("text", "refusal"):
+        raise InvalidRequestError(f"content parts of type {kind!r:.80} are not supported; only text is", "messages")
+    return _text(part[kind])
+
+
+def _tool(tool: Mapping[str, Any]) -> wire.Tool:
+    own = _function(tool)
+    schema, description = _json(own.get("parameters")), own.get("description") or ""
+    return wire.Tool(name=_name(own), description=description, parameters=schema, strict=own.get("strict") or False)
+
+
+def _function(holder: Mapping[str, Any]) -> Mapping[str, Any]:
+    if (kind := holder.get("type") or "function") != "function":
+        raise ValueError(f"the type {kind!r:.80} is not supported")
+    return dict(holder["function"])
+
+
+def _name(function: Mapping[str, Any]) -> str:
+    if not _text(function["name"]):
+        raise ValueError("the name is empty")
+    return str(function["name"])
+
+
+def _json(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"got {type(value).__name__} for text")
+    return value
+
+
+def _list(value: object) -> Sequence[Any]:
+    if isinstance(value, str | bytes) or not isinstance(value, Sequence):
+        raise TypeError(f"got {type(value).__name__} for a list")
+    return value
+
+
+def _sized(request: GenerateRequest) -> GenerateRequest:
+    # gRPC would call a larger one RESOURCE_EXHAUSTED, which invites a retry.
+    if request.ByteSize() > MAX_BODY_BYTES:
+        raise InvalidRequestError(f"the prompt is too long: a request has at most {MAX_BODY_BYTES} bytes")
+    return request
+
+
+@contextlib.contextmanager
+def _as_invalid(param: str, rule: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError:
+        raise
+    except (TypeError, ValueError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(f"{rule} ({error!r:.200})", param) from None

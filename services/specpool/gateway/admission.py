@@ -1,0 +1,173 @@
+"""Checks a request, and turns it into answers that the pool can work on. It runs off the event loop."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from specpool.client.requests import check_count
+from specpool.errors import AbandonedError, ContextLengthError, InvalidRequestError
+from specpool.gateway.answer import Answer
+from specpool.gateway.chat.markers import MARKERS
+from specpool.gateway.chat.reasoning import Reasoning
+from specpool.gateway.chat.template import ChatSettings, ChatTemplate, Thinking, offered_tools
+from specpool.gateway.chat.tool_calls import ToolCalls
+from specpool.gateway.defaults import Defaults
+from specpool.gateway.grammars import GrammarWriter, most_calls
+from specpool.limits import MAX_ANSWERS, MAX_PRIORITY, MAX_SALT_CHARACTERS
+from specpool.models.checkpoint import Checkpoint
+from specpool.models.grammar import Grammars
+from specpool.models.tokenizer import Tokenizer
+from specpool.params import check, check_token_ids, resolve
+from specpool.v1.common_pb2 import SamplingParams
+from specpool.v1.gateway_pb2 import GenerateRequest, Prompt, Resume, TokenizeRequest
+from specpool.v1.pool_pb2 import RequestSpec
+
+_MOST_TOKENIZED_CHARACTERS = 1 << 23  # in all of one request's prompts
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What every live target can take."""
+
+    max_model_len: int
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class Admitted:
+    index: int
+    spec: RequestSpec  # so far without what the gateway knows of the caller
+    tokens: list[int]  # the prompt, and whatever the client has had of the answer
+    answer: Answer
+    model_id: str = ""  # of the model that began the answer
+    echo: str | None = None
+    generates: bool = True
+
+
+def count_answers(request: GenerateRequest) -> int:
+    """Also makes the checks that cost nothing."""
+    if request.HasField("n") and request.n < 1:
+        raise InvalidRequestError(f"n must be at least 1, not {request.n}", "n")
+    count = max(len(request.prompts.prompts), 1) * max(request.n, 1)
+    if count > MAX_ANSWERS:
+        raise InvalidRequestError(f"prompts times n is {count}, and the limit is {MAX_ANSWERS}", "n")
+    if abs(request.priority) > MAX_PRIORITY:
+        raise InvalidRequestError(f"priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}", "priority")
+    if len(request.cache_salt) > MAX_SALT_CHARACTERS:
+        raise InvalidRequestError(f"cache_salt has at most {MAX_SALT_CHARACTERS} characters", "cache_salt")
+    if request.echo and request.HasField("chat"):
+        raise InvalidRequestError("echo is not supported in a chat", "echo")
+    check_count("resume", len(request.resume), count)
+    if len({each.index for each in request.resume if 0 <= each.index < count}) < len(request.resume):
+        raise InvalidRequestError("each resume needs the index of another answer", "resume")
+    return len(request.resume) or count
+
+
+class Admission:
+    def __init__(self, checkpoint: Checkpoint, chat: ChatSettings, defaults: Defaults) -> None:
+        self.tokenizer = tokenizer = Tokenizer(checkpoint)
+        self.template = ChatTemplate(tokenizer, chat)
+        self._eos_ids = checkpoint.eos_ids
+        self._defaults = defaults
+        self._grammars = Grammars(tokenizer, checkpoint.vocab_size, self._eos_ids)
+        ids = {marker: token for marker in MARKERS if (token := tokenizer.added_token(marker)) is not None}
+        special = {marker: token for marker, token in ids.items() if self._grammars.is_special(token)}
+        self._writer = GrammarWriter(self.template.tool_format, special)
+        self._silent_markers = {token: marker for marker, token in ids.items() if not tokenizer.decode([token])}
+
+    def admit(self, request: GenerateRequest, bounds: Bounds) -> list[Admitted]:
+        given, n = SamplingParams(), max(request.n, 1)
+        given.CopyFrom(request.sampling)
+        generates = not (request.echo and given.HasField("max_tokens") and given.max_tokens == 0)
+        if not generates:
+            given.max_tokens = 1
+        check(given, bounds.vocab_size)
+        resumed = {each.index: each for each in request.resume}
+        indices = sorted(resumed) or range(count_answers(request))
+        fresh = sorted({index // n for index in indices if not (index in resumed and resumed[index].HasField("start"))})
+        prompts = dict(zip(fresh, self._prompts(request, fresh, bounds), strict=True))
+
+        admitted, grammars = [], dict[Thinking, str]()
+        for index in indices:
+            resume = resumed[index] if index in resumed and resumed[index].HasField("start") else None
+            prompt = list(resume.start.prompt_token_ids) if resume else prompts[index // n]
+            params = (
+                resume.start.sampling if resume else self._defaults.under(given, bounds.max_model_len - len(prompt))
+            )
+            if not resume and params.HasField("seed"):
+                params.seed = (params.seed + index % n + (1 << 63)) % (1 << 64) - (1 << 63)
+            sampling = resolve(params, prompt_length=len(prompt), eos_ids=self._eos_ids, **vars(bounds))
+            if resume or index % n == 0 or resumed:
+                check_token_ids("the prompt", prompt, bounds.vocab_size)
+            thinking = self.template.thinking_after(prompt) if request.HasField("chat") else "no"
+            if thinking not in grammars:
+                grammars[thinking] = self._grammar(request, thinking)
+            spec = RequestSpec(prompt_length=len(prompt), sampling=sampling, grammar=grammars[thinking])
+            spec.priority, spec.cache_salt = request.priority, request.cache_salt
+            answer = self._answer(request, prompt, sampling, thinking)
+            if resume:
+                _replay(answer, resume, sampling, bounds)
+                admitted.append(Admitted(index, spec, [*prompt, *resume.token_ids], answer, resume.start.model_id))
+            else:
+                echo = self._echo(_parts(request)[index // n]) if request.echo else None
+                admitted.append(Admitted(index, spec, list(prompt), answer, echo=echo, generates=generates))
+        return admitted
+
+    def tokenize(self, request: TokenizeRequest | GenerateRequest, text: str, most_characters: int) -> list[int]:
+        is_chat = request.HasField("chat")
+        characters = len(text) + sum(len(message.content) for message in request.chat.messages)
+        if is_chat and characters <= most_characters:
+            characters = len(text := self.template.render(request.chat))
+        if characters > most_characters:
+            raise ContextLengthError(f"the prompt is too long: {characters} characters cannot fit the model's context")
+        special = request.add_special_tokens if request.HasField("add_special_tokens") else not is_chat
+        return self.tokenizer.encode(text, add_special_tokens=special) if text else []
+
+    def _prompts(self, request: GenerateRequest, wanted: Sequence[int], bounds: Bounds) -> Iterator[list[int]]:
+        parts, most = _parts(request), bounds.max_model_len * self.tokenizer.longest_token
+        if (characters := sum(len(part.text) for part in parts)) > _MOST_TOKENIZED_CHARACTERS:
+            raise InvalidRequestError(f"the prompt is too long: {characters} characters", "prompt")
+        for part in (parts[index] for index in wanted):
+            if len(part.token_ids.ids) > bounds.max_model_len:
+                sizes = f"{len(part.token_ids.ids)} tokens cannot fit the model's context of {bounds.max_model_len}"
+                raise ContextLengthError(f"the prompt is too long: {sizes}")
+            prompt = list(part.token_ids.ids) or self.tokenize(
+                request, part.text, min(most, _MOST_TOKENIZED_CHARACTERS)
+            )
+            resolve(
+                SamplingParams(), prompt_length=len(prompt), eos_ids=(), **vars(bounds)
+            )  # before the next costs time
+            yield prompt
+
+    def _grammar(self, request: GenerateRequest, thinking: Thinking) -> str:
+        if grammar := self._writer.write(request, thinking):
+            if request.sampling.ignore_eos:
+                raise InvalidRequestError("ignore_eos cannot go with structured output or forced tools", "ignore_eos")
+            self._grammars.guide(grammar, 0)
+        return grammar
+
+    def _answer(
+        self, request: GenerateRequest, prompt: list[int], sampling: SamplingParams, thinking: Thinking
+    ) -> Answer:
+        reasoning = None if thinking == "no" else Reasoning(has_begun=thinking == "begun")
+        names = {tool.name for tool in offered_tools(request.chat)}
+        calls = ToolCalls(self.template.tool_format, names, most_calls(request.chat)) if names else None
+        markers = self._silent_markers if reasoning or calls else {}
+        return Answer(self.tokenizer, prompt, sampling, request.sampling.stop, reasoning, calls, markers)
+
+    def _echo(self, part: Prompt) -> str:
+        return part.text or self.tokenizer.decode(list(part.token_ids.ids), special_tokens=True)
+
+
+def _parts(request: GenerateRequest) -> Sequence[Prompt]:
+    if request.prompts.prompts:
+        return request.prompts.prompts
+    return [Prompt(token_ids=request.token_ids) if request.HasField("token_ids") else Prompt(text=request.text)]
+
+
+def _replay(answer: Answer, resume: Resume, sampling: SamplingParams, bounds: Bounds) -> None:
+    """Text is a function of the tokens, so this leaves the answer as the last gateway had it."""
+    if len(resume.token_ids) >= sampling.max_tokens:
+        raise InvalidRequestError("the answer to resume has reached max_tokens already", "resume")
+    check_token_ids("resume", resume.token_ids, bounds.vocab_size)
+    if answer.replay(resume.token_ids, resume.so_far) != resume.characters:
+        raise AbandonedError("this gateway would have made other text of the tokens so far, so it cannot go on")

@@ -1,0 +1,31 @@
+"""Finding a marker in text that comes in pieces."""
+
+from specpool.gateway.text import partial_start
+
+THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+MARKERS = (THINK, END_THINK, CALL, END_CALL)
+
+
+class Until:
+    """Passes text through, holding back what may be the marker's start, and any white space before that."""
+
+    def __init__(self, marker: str) -> None:
+        self.held = ""
+        self._marker = marker
+
+    def push(self, text: str) -> tuple[str, str | None]:
+        """Returns what is sure to come before the marker, and what follows it, if it has come.
+
+        In that case `held` is left with the marker and the white space before it.
+        """
+        text = self.held + text
+        found = text.find(self._marker)
+        before = text[: found if found >= 0 else partial_start(text, self._marker)].rstrip()
+        end = found + len(self._marker) if found >= 0 else len(text)
+        self.held = text[len(before) : end]
+        return before, text[end:] if found >= 0 else None
+
+    def take(self) -> str:
+        held, self.held = self.held, ""
+        return held

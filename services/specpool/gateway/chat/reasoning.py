@@ -1,0 +1,40 @@
+"""Parts an answer's reasoning, which only its beginning can be, from the rest."""
+
+from specpool.gateway.chat.markers import END_THINK, THINK, Until
+
+
+class Reasoning:
+    def __init__(self, *, has_begun: bool) -> None:
+        """Some templates end the prompt with the opening marker."""
+        self.is_open = has_begun
+        self._opening: str | None = None if has_begun else ""  # the text so far, while it may still open
+        self._end = Until(END_THINK)
+        self._trims = has_begun
+
+    def push(self, text: str) -> tuple[str, str]:
+        """Returns reasoning, and answer."""
+        if self._opening is not None:
+            text = self._opening + text
+            if text.lstrip().startswith(THINK):
+                text, self.is_open, self._trims = text.lstrip().removeprefix(THINK), True, True
+            elif THINK.startswith(text.lstrip()):
+                self._opening = text
+                return "", ""
+            self._opening = None
+        if not self.is_open:
+            return "", self._trimmed(text)
+        reasoning, rest = self._end.push(self._trimmed(text))
+        if rest is None:
+            return reasoning, ""
+        self.is_open, self._trims = False, True
+        return reasoning, self._trimmed(rest)
+
+    def flush(self) -> tuple[str, str]:
+        return (self._end.take(), "") if self.is_open else ("", self._opening or "")
+
+    def _trimmed(self, text: str) -> str:
+        """Drops the white space after either marker."""
+        if self._trims:
+            text = text.lstrip()
+            self._trims = not text
+        return text

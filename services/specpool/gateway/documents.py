@@ -1,0 +1,28 @@
+"""JSON that a caller has sent."""
+
+from typing import Any
+
+from pydantic_core import from_json
+
+from specpool.errors import InvalidRequestError
+from specpool.limits import MAX_NESTING
+
+
+def read_json(text: str | bytes, name: str, *, is_body: bool = False) -> Any:
+    """A whole body is left to the parser's own limit on nesting, which is above ours and costs no walk."""
+    try:
+        value = from_json(text, allow_inf_nan=is_body)
+    except ValueError as error:
+        raise InvalidRequestError(f"{name} is not valid JSON: {error}", None if is_body else name) from None
+    level = [] if is_body else [value]
+    for _ in range(MAX_NESTING):
+        lists = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        if not (level := [inner for members in lists for inner in members]):
+            return value
+    raise InvalidRequestError(f"{name} is nested more than {MAX_NESTING} deep", name)
+
+
+def read_object(text: str, name: str) -> dict[str, Any]:
+    if not isinstance(value := read_json(text, name), dict):
+        raise InvalidRequestError(f"{name} must be a JSON object", name)
+    return value

@@ -1,0 +1,105 @@
+"""Writes a request's grammar, in llguidance's Lark syntax: its structured output, its tool calls, and room to reason.
+
+The caller's text goes in only as JSON or as an escaped regular expression.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from specpool.errors import InvalidRequestError
+from specpool.gateway.chat.markers import CALL, END_CALL, END_THINK, THINK
+from specpool.gateway.chat.template import Thinking, offered_tools
+from specpool.gateway.chat.tool_calls import ToolFormat
+from specpool.gateway.documents import read_object
+from specpool.limits import MAX_GRAMMAR_BYTES
+from specpool.v1.gateway_pb2 import TOOL_CHOICE_REQUIRED, Chat, GenerateRequest, StructuredOutput, Tool
+
+# Free white space would let a model pad an answer for ever, and would leave the grammar nothing to force.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY_TEXT = "/(?s:.*)/"
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+
+
+class GrammarWriter:
+    def __init__(self, tool_format: ToolFormat, special_markers: Mapping[str, int]) -> None:
+        """`special_markers` are those that no text matches, with their ids."""
+        self._tool_format = tool_format
+        self._special = special_markers
+
+    def write(self, request: GenerateRequest, thinking: Thinking) -> str:
+        """Empty if the answer is free."""
+        if request.structured_output.ByteSize() + sum(t.ByteSize() for t in request.chat.tools) > MAX_GRAMMAR_BYTES:
+            raise InvalidRequestError(f"tools and structured output take at most {MAX_GRAMMAR_BYTES} bytes together")
+        if not (rules := self._rules(request.chat, _shape(request.structured_output))):
+            return ""
+        thought = "thought /[ \\n]{0,4}/"
+        opening = {"no": "", "begun": f"{thought} ", "may": f"({self._marker(THINK)} {thought})? "}[thinking]
+        return "\n".join([f"start: {opening}answer", *rules, *[self._text_until("thought", END_THINK)] * bool(opening)])
+
+    def _rules(self, chat: Chat, shape: str | None) -> list[str]:
+        tools = [tool for tool in offered_tools(chat) if chat.required_tool in ("", tool.name)]
+        must_call = chat.required_tool or chat.tool_choice == TOOL_CHOICE_REQUIRED
+        if not (tools and (must_call or shape or any(tool.strict for tool in tools))):
+            return [f"answer: {shape}"] if shape else []
+        if self._tool_format == "hermes":
+            call, between = f'{self._marker(CALL)} "\\n" call "\\n" {self._marker(END_CALL)}', '"\\n"'
+        else:
+            call, between = "call", '"; "'
+        calls = call if most_calls(chat) else f"{call} ({between} {call})*"
+        rules = self._calls(tools)
+        if must_call or shape:
+            return [f"answer: {calls}" if must_call else f"answer: {calls} | {shape}", *rules]
+        if self._tool_format == "llama3":
+            return [f"answer: {calls} | /\\s*[^{{\\s](?s:.*)/", *rules]
+        lead, space = self._text_until("lead", CALL), "/[ \\n]?/"
+        return [f"answer: (lead {space} call {space} {self._marker(END_CALL)})* {_ANY_TEXT}", lead, *rules]
+
+    def _calls(self, tools: Sequence[Tool]) -> list[str]:
+        key = "arguments" if self._tool_format == "hermes" else "parameters"
+        rules = [f"call: {' | '.join(f'tool_{index}' for index in range(len(tools)))}"]
+        for index, tool in enumerate(tools):
+            head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{key}": '
+            schema = read_object(tool.parameters, "tools") if tool.parameters else _NO_ARGUMENTS
+            arguments = _json({"type": "object"} | schema, lenient=not tool.strict)
+            rules += [f'tool_{index}: {_literal(head)} arguments_{index} "}}"', f"arguments_{index}: {arguments}"]
+        return rules
+
+    def _marker(self, marker: str) -> str:
+        return f"<[{self._special[marker]}]>" if marker in self._special else _literal(marker)
+
+    def _text_until(self, name: str, marker: str) -> str:
+        if marker in self._special:
+            return f"{name}: {_ANY_TEXT} {self._marker(marker)}"
+        return f"{name}[lazy]: {_ANY_TEXT} {_literal(marker)}"
+
+
+def most_calls(chat: Chat) -> int | None:
+    is_serial = chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls
+    return 1 if chat.required_tool or is_serial else None
+
+
+def _shape(output: StructuredOutput) -> str | None:
+    match output.WhichOneof("kind"):
+        case "json_schema":
+            return _json(read_object(output.json_schema, "json_schema"), lenient=False)
+        case "regex" if output.regex:
+            return f"/{regex_to_lark(output.regex, 'dw')}/"
+        case "choice" if output.choice.values and all(output.choice.values):
+            return f"({' | '.join(map(_literal, output.choice.values))})"
+        case None:
+            return None
+        case kind:
+            raise InvalidRequestError(f"{kind} cannot be empty", kind)
+
+
+def _json(schema: Mapping[str, Any], *, lenient: bool) -> str:
+    """`lenient` passes over keywords that cannot be enforced; otherwise they are refused by name."""
+    options = _LAYOUT | ({"lenient": True, "coerce_one_of": True} if lenient else {})
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,57 @@
+"""Whether the pool can serve, and what its targets can take."""
+
+from collections.abc import Mapping
+
+from specpool.errors import AbandonedError, UnavailableError
+from specpool.gateway.admission import Bounds
+from specpool.gateway.dispatch import Dispatcher
+from specpool.models.tokenizer import Tokenizer, tokenizer_mismatch
+from specpool.v1.common_pb2 import WorkerStatus
+
+
+class Readiness:
+    def __init__(self, dispatcher: Dispatcher, tokenizer: Tokenizer, awaited: Mapping[str, int]) -> None:
+        """`awaited` counts, by role, the workers that must have joined before the gateway is first ready."""
+        self._dispatcher = dispatcher
+        self._tokenizer = tokenizer
+        self._awaited = awaited
+        self._last_targets: list[WorkerStatus] = []  # empty until the gateway has first been ready
+
+    def obstacle(self) -> str | None:
+        """Why a request cannot be served now, if it cannot."""
+        for target in self._targets():
+            if target.tokenizer_id != self._tokenizer.id:
+                return str(tokenizer_mismatch(self._tokenizer.name, target.model))
+        roles = [worker.role for worker in self._dispatcher.workers]
+        if not self._last_targets and any(roles.count(role) < count for role, count in self._awaited.items()):
+            return "workers are still starting"
+        if "target" not in roles:
+            return "no target worker is live, or Redis is out of reach"
+        self._last_targets = self._targets()
+        return None
+
+    def refusal(self) -> str | None:
+        """Why a request is not even taken. Those that come during an outage wait for its end, as older ones do."""
+        obstacle = self.obstacle()
+        if obstacle and self._last_targets and not self._targets():
+            return self._dispatcher.outage
+        return obstacle
+
+    def bounds(self) -> Bounds:
+        if refusal := self.refusal():
+            raise (
+                AbandonedError(refusal)
+                if refusal == self._dispatcher.outage and self._last_targets
+                else UnavailableError(refusal)
+            )
+        targets = self._last_targets
+        return Bounds(min(each.max_model_len for each in targets), min(each.vocab_size for each in targets))
+
+    def max_model_len(self) -> int | None:
+        return min((target.max_model_len for target in self._targets()), default=None)
+
+    def emulated_slowdown(self) -> float:
+        return max((target.emulated_slowdown for target in self._targets()), default=0)
+
+    def _targets(self) -> list[WorkerStatus]:
+        return [worker for worker in self._dispatcher.workers if worker.role == "target"]

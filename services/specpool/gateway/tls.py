@@ -1,0 +1,45 @@
+"""A gateway's certificate, for both protocols. New connections get a renewed one without a restart."""
+
+import logging
+import ssl
+from pathlib import Path
+
+import grpc
+
+from specpool.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+
+class Tls:
+    def __init__(self, certificate: Path, key: Path) -> None:
+        self._paths = key, certificate
+        self._tried: tuple[bytes, bytes] | None = None
+        self._renewed: grpc.ServerCertificateConfiguration | None = None
+        self.for_http = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._load()
+        assert self._renewed
+        self.for_grpc: grpc.ServerCredentials = grpc.dynamic_ssl_server_credentials(self._renewed, self._take_renewed)
+
+    def refresh(self) -> None:
+        try:
+            self._load()
+        except StartupError as error:
+            logger.error("keeping the last good certificate: %s", error)
+
+    def _load(self) -> None:
+        key, certificate = self._paths
+        try:
+            if (pair := (key.read_bytes(), certificate.read_bytes())) == self._tried:
+                return
+            self._tried = pair
+            # A load that fails spoils its context, so a spare one tries first.
+            for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.for_http):
+                context.load_cert_chain(certificate, key, password="")
+        except OSError as error:
+            raise StartupError(f"cannot use {certificate} with the unencrypted PEM key {key}: {error}") from error
+        self._renewed = grpc.ssl_server_certificate_configuration([pair])
+
+    def _take_renewed(self) -> grpc.ServerCertificateConfiguration | None:
+        renewed, self._renewed = self._renewed, None
+        return renewed

@@ -1,0 +1,111 @@
+"""Grammars, through llguidance: which tokens may come next in an answer."""
+
+import functools
+import time
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from specpool.errors import InvalidRequestError
+from specpool.models.tokenizer import Tokenizer
+from specpool.scheduling.sequence import shared_length
+
+# llguidance's own limits end any step. These two refuse what stays within them and would still hold up a batch.
+MOST_COMPILE_S, _MOST_STEP_S = 0.5, 0.25
+_LIMITS = LLParserLimits(verbose_errors=False)  # the verbose ones quote the answer
+_KEPT_GRAMMARS = 64
+_UNSURE_TOKENS = 64  # two histories of one request differ only near their ends
+
+
+class Grammars:
+    """Compiles grammars for one tokenizer. Any thread may use it."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._vocab_size = vocab_size
+        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
+        spare = max(tokenizer.size, vocab_size)  # ends the text of a model that has no such token, and is never drawn
+        ends = sorted(token for token in eos_ids if 0 <= token < spare) or [spare]
+        self._tokens: LLTokenizer | str
+        try:
+            self._tokens = LLTokenizer(tokenizer.definition(), n_vocab=spare + 1, eos_token=ends)
+        except ValueError as error:
+            self._tokens = f"structured output does not work with the tokenizer of {tokenizer.name}: {error}"
+
+    def guide(self, grammar: str, prompt_length: int) -> "Guide":
+        compiled = self._compiled(grammar)
+        if isinstance(compiled, str):
+            raise InvalidRequestError(compiled)
+        return Guide(compiled.deep_copy(), prompt_length, self._vocab_size)
+
+    def is_special(self, token: int) -> bool:
+        """Whether a grammar must name the token by its id, as no text matches it."""
+        return not isinstance(self._tokens, str) and self._tokens.is_special_token(token)
+
+    def _compile(self, grammar: str) -> LLMatcher | str:
+        if isinstance(self._tokens, str):
+            return self._tokens
+        started_s = time.thread_time()
+        matcher = LLMatcher(self._tokens, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            return f"the grammar cannot be used: {_cause(matcher)}"
+        if time.thread_time() - started_s > MOST_COMPILE_S:
+            return f"the grammar is too costly: it takes over {MOST_COMPILE_S} s to compile"
+        return matcher
+
+
+class Guide:
+    """One request's grammar. Every method takes the whole sequence, so rejected guesses and a change of worker
+    leave no trace. None raises: a grammar that fails sets `failure`, and limits nothing from then on."""
+
+    def __init__(self, matcher: LLMatcher, prompt_length: int, vocab_size: int) -> None:
+        self.failure: str | None = None
+        self._matcher = matcher
+        self._prompt_length = prompt_length
+        self._vocab_size = vocab_size
+        self._consumed: list[int] = []
+
+    def mask(self, tokens: Sequence[int]) -> NDArray[np.uint8] | None:
+        """A bit for each token that may follow, lowest first. None where the answer has ended, or cannot be."""
+        started_s = time.thread_time()
+        if not self._seek(tokens) or self._matcher.is_stopped():
+            return None
+        bits = self._matcher.compute_bitmask()
+        return np.frombuffer(bits, np.uint8, -(-self._vocab_size // 8)) if self._went_well(started_s) else None
+
+    def forced(self, tokens: Sequence[int]) -> list[int]:
+        """The tokens that must follow."""
+        started_s = time.thread_time()
+        forced = self._matcher.compute_ff_tokens() if self._seek(tokens) else []
+        return forced if self._went_well(started_s) and all(token < self._vocab_size for token in forced) else []
+
+    def has_ended(self, tokens: Sequence[int]) -> bool:
+        return self._seek(tokens) and self._matcher.is_stopped()
+
+    def _seek(self, tokens: Sequence[int]) -> bool:
+        answer, consumed = list(tokens[self._prompt_length :]), self._consumed
+        if self.failure or answer == consumed:
+            return not self.failure
+        sure = max(min(len(answer), len(consumed)) - _UNSURE_TOKENS, 0)
+        sure = sure if answer[:sure] == consumed[:sure] else 0
+        shared = sure + shared_length(answer[sure:], consumed[sure:])
+        if shared < len(consumed):
+            self._matcher.rollback(len(consumed) - shared)
+        fresh = answer[shared:]
+        known = next((index for index, token in enumerate(fresh) if token >= self._vocab_size), len(fresh))
+        self._consumed = answer[: shared + (self._matcher.try_consume_tokens(fresh[:known]) if known else 0)]
+        return self._went_well() and len(self._consumed) == len(answer)
+
+    def _went_well(self, started_s: float | None = None) -> bool:
+        if self._matcher.is_error():
+            self.failure = f"the grammar cannot go on: {_cause(self._matcher)}"
+        elif started_s is not None and time.thread_time() - started_s > _MOST_STEP_S:
+            self.failure = f"the grammar is too costly: one token took over {_MOST_STEP_S} s"
+        return not self.failure
+
+
+def _cause(matcher: LLMatcher) -> str:
+    cause = " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())[:300]
+    return "no text matches it" if cause.startswith("NoExtension") else cause

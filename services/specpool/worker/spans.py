@@ -1,0 +1,138 @@
+"""A worker's part of each request's trace.
+
+Spans are made afterwards, from times that the worker takes anyway. Each of an answer's first tokens may end a span.
+Later rounds share spans that grow with the answer, so their number grows with its logarithm, however often it moves.
+"""
+
+from collections.abc import Sequence as Series
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opentelemetry.context import Context
+from opentelemetry.trace import Tracer
+
+from specpool.scheduling.batching import Slot
+from specpool.scheduling.blocks import BLOCK_TOKENS
+from specpool.scheduling.sequence import Sequence
+from specpool.telemetry.tracing import is_sampled, parent_of, record_span
+from specpool.v1.common_pb2 import WorkerStatus
+from specpool.worker.job import Job
+
+DETAILED_TOKENS = 32
+_LEAST_SHARE = 8  # a stay is left out unless it adds one part in this many to the answer, or ends it
+
+
+class _Note(NamedTuple):
+    name: str
+    started_s: float
+    ended_s: float
+    attributes: dict[str, str | int | float]
+
+
+@dataclass
+class _Run:
+    """Passes that will share a span."""
+
+    name: str
+    started_s: float
+    position: int  # the answer's length at its start
+    computed: int  # the job's computed_tokens at its start
+    ended_s: float = 0.0
+    busy_s: float = 0.0
+    passes: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    requests: int = 0
+
+
+@dataclass
+class _Stay:
+    parent: Context
+    position: int
+    notes: list[_Note] = field(default_factory=list)  # kept back until the stay is known to count
+    run: _Run | None = None
+    computed: int = 0
+    is_prefilling: bool = True
+
+
+class Spans:
+    """Calls about one job never overlap."""
+
+    def __init__(self, tracer: Tracer | None, status: WorkerStatus) -> None:
+        self._tracer = tracer
+        self._status = status
+        self._rounds = "verify" if status.role == "target" else "draft"
+        self._stays: dict[Sequence, _Stay] = {}
+
+    def begin(self, job: Job) -> None:
+        if self._tracer and job.spec.trace and is_sampled(parent := parent_of(job.spec.trace)):
+            self._stays[job.sequence] = _Stay(parent, _position(job))
+
+    def transferred(self, sequence: Sequence, whence: str, landed: int, wanted: int, *times_s: float) -> None:
+        if stay := self._stays.get(sequence):
+            size = landed * self._status.kv_block_bytes
+            facts: dict[str, str | int | float] = {"source": whence, "blocks": landed, "bytes": size}
+            stay.notes.append(_Note("kv_transfer", times_s[0], times_s[1], facts | {"blocks_wanted": wanted}))
+
+    def before_batch(self, batch: Series[tuple[Job, Slot]], now_ms: int) -> list[Job]:
+        """Returns the jobs that are traced. `now_ms` is by the pool's clock, which may differ from this machine's."""
+        traced = [job for job, _ in batch if job.sequence in self._stays] if self._stays else []
+        for job in traced:
+            stay = self._stays[job.sequence]
+            if stay.is_prefilling and not stay.run and not stay.position and self._rounds == "verify":
+                stay.notes.append(_Note("queue", min(job.sequence.arrived_ms - now_ms, 0) / 1000, 0, {}))
+        return traced
+
+    def after_batch(
+        self, job: Job, figures: tuple[int, int] | None, requests: int, started_s: float, ended_s: float
+    ) -> None:
+        """`figures` is None while the job is still prefilling."""
+        stay = self._stays[job.sequence]
+        if stay.notes and stay.notes[-1].name == "queue" and not stay.run:
+            stay.notes[-1] = stay.notes[-1]._replace(started_s=started_s + stay.notes[-1].started_s, ended_s=started_s)
+        # A request whose KV has come along lacks only its last block, and goes straight on.
+        has_come_along = figures and stay.position and job.computed_tokens <= 2 * BLOCK_TOKENS and not stay.run
+        name = "prefill" if stay.is_prefilling and not has_come_along else self._rounds
+        run = stay.run = stay.run or _Run(name, started_s, stay.position, stay.computed)
+        run.ended_s, run.busy_s = ended_s, run.busy_s + ended_s - started_s
+        run.passes, run.requests = run.passes + 1, run.requests + requests
+        if figures is None:
+            return
+        run.drafted, run.accepted = run.drafted + figures[0], run.accepted + figures[1]
+        stay.position, stay.computed, stay.is_prefilling = _position(job), job.computed_tokens, False
+        if name == "prefill" or run.position < DETAILED_TOKENS or stay.position >= 2 * run.position:
+            self._close(job, stay)
+            if name != "prefill" or run.position < DETAILED_TOKENS:
+                self._emit(job, stay)
+
+    def end(self, job: Job) -> None:
+        if stay := self._stays.pop(job.sequence, None):
+            self._close(job, stay)
+            first = min((int(note.attributes.get("position", stay.position)) for note in stay.notes), default=0)
+            has_ended = job.tokens_left <= 1 or job.sequence.tokens[-1] in job.stop_ids
+            if has_ended or first < DETAILED_TOKENS or (stay.position - first) * _LEAST_SHARE >= first:
+                self._emit(job, stay)
+
+    def _close(self, job: Job, stay: _Stay) -> None:
+        if run := stay.run:
+            facts: dict[str, str | int | float] = {"position": run.position, "passes": run.passes, "busy_s": run.busy_s}
+            facts["batch_size"] = round(run.requests / run.passes)
+            if run.name == "prefill":
+                facts["computed_tokens"] = job.computed_tokens - run.computed
+            if run.name != "prefill" or run.drafted:
+                facts |= {"k": round(run.drafted / run.passes), "drafted_tokens": run.drafted}
+                facts |= {"accepted_tokens": run.accepted} if self._rounds == "verify" else {}
+            stay.notes.append(_Note(run.name, run.started_s, run.ended_s, facts))
+        stay.run = None
+
+    def _emit(self, job: Job, stay: _Stay) -> None:
+        assert self._tracer
+        common = {"worker": self._status.id, "role": self._status.role, "request_id": job.spec.request_id}
+        for name, started_s, ended_s, facts in stay.notes:
+            attributes = {f"specpool.{key}": value for key, value in (facts | common).items()}
+            record_span(self._tracer, name, stay.parent, started_s, ended_s, attributes)
+        stay.notes = []
+
+
+def _position(job: Job) -> int:
+    return len(job.sequence.tokens) - job.prompt_length
