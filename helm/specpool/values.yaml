@@ -79,6 +79,11 @@ gateway:
   drainSeconds: 300
   connectionAgeSeconds: 60  # after which a client connects again, and so finds new gateways
   disruptionBudget: {enabled: true, maxUnavailable: 1}
+  # A Secret with an entry for each tenant, which has its API keys, one on each line. Without one, anyone may call.
+  apiKeysSecret: ""
+  # A kubernetes.io/tls Secret, for HTTP and gRPC. The operator and `helm test` check it against the Service's name,
+  # or serverName, with the authority in the Secret's entry caKey, or with the public ones if that is empty.
+  tls: {secretName: "", caKey: ca.crt, serverName: ""}
   service: {type: ClusterIP, httpPort: 8000, grpcPort: 50051, annotations: {}}
 
 # The operator, and the SpeculativeAutoscaler that it serves. See docs/autoscaling.md.
@@ -103,11 +108,26 @@ redis:
     requests: {cpu: "1", memory: 512Mi}
   # With a host, the chart runs no Redis of its own.
   external:
+    kind: single  # or sentinel, or cluster
     host: ""
-    port: 6379
+    moreHosts: []  # further Sentinels or Cluster nodes, on the same port
+    port: 6379  # Sentinels usually have 26379
+    sentinel: {service: mymaster, passwordSecret: {name: "", key: password}}
     username: ""
     tls: true
     caSecret: {name: "", key: ca.crt}  # default: the image's public authorities
+
+# A Secret with the credential that the pool's own members show each other. By default one is generated, and kept.
+poolSecret: {name: "", key: secret}
+
+# See docs/observability.md. The first two need the Prometheus Operator's CRDs.
+monitoring:
+  podMonitor: {enabled: false, interval: 15s, labels: {}}
+  alerts: {enabled: false, labels: {}, firstTokenSeconds: 10}
+  dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}  # a ConfigMap, for Grafana's sidecar
+  # An OTLP collector, such as http://collector:4317, and the share of requests to trace unless their caller decides.
+  tracing: {endpoint: "", protocol: grpc, ratio: 0.1}
+  logs: {format: json, level: info}
 
 networkPolicy:
   enabled: true

@@ -51,7 +51,7 @@ spec:
                   enum: [Auto, Recommend]
                   default: Auto
                 gatewayAddress:
-                  description: HOST:PORT of the pool's gRPC API, where the operator reads its metrics.
+                  description: HOST:PORT or grpcs://HOST:PORT of the pool's gRPC API, where the operator reads its metrics.
                   type: string
                   maxLength: 260
                   pattern: '^([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\]):[0-9]{1,5}$'

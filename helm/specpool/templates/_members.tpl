@@ -5,7 +5,7 @@
 {{- $weights := list .Values.target.model .Values.models.version | toJson | sha256sum | trunc 8 -}}
 - --pool={{ .Release.Namespace }}.{{ include "specpool.fullname" . }}.{{ $weights }}
 - --grpc-port=50051
-- --metrics-port=9400
+{{ include "specpool.telemetryFlags" . }}
 {{- end -}}
 
 {{- define "specpool.targetFlags" -}}
@@ -32,16 +32,26 @@
 {{- if not $outside.host -}}
 redis://{{ include "specpool.name" (dict "root" . "role" "redis") }}:6379
 {{- else -}}
-{{ $outside.tls | ternary "rediss" "redis" }}://
+{{- $isSingle := eq $outside.kind "single" -}}
+{{- if and $isSingle $outside.moreHosts }}{{ fail "redis.external.moreHosts needs the kind sentinel or cluster" }}{{ end -}}
+{{ $outside.tls | ternary "rediss" "redis" }}{{ if not $isSingle }}+{{ $outside.kind }}{{ end }}://
 {{- with $outside.username }}{{ urlquery . | replace "+" "%20" }}@{{ end }}{{ $outside.host }}:{{ int $outside.port }}
+{{- range $outside.moreHosts }},{{ . }}:{{ int $outside.port }}{{ end }}
+{{- if eq $outside.kind "sentinel" }}/{{ urlquery $outside.sentinel.service | replace "+" "%20" }}{{ end }}
 {{- if and $outside.tls $outside.caSecret.name }}?ssl_ca_certs=/etc/redis-ca/ca.crt{{ end }}
 {{- end -}}
 {{- end -}}
 
 {{- define "specpool.memberEnv" -}}
-{{ include "specpool.podIp" . }}
-- name: POD_NAME
-  valueFrom: {fieldRef: {fieldPath: metadata.name}}
+{{ include "specpool.processEnv" . }}
+- name: SPECPOOL_POOL_SECRET
+  valueFrom: {{ include "specpool.poolSecret" . }}
+{{- with .Values.redis.external.sentinel.passwordSecret }}
+{{- if .name }}
+- name: SPECPOOL_SENTINEL_PASSWORD
+  valueFrom: {secretKeyRef: {{ toJson . }}}
+{{- end }}
+{{- end }}
 - name: SPECPOOL_REDIS_URL
   value: {{ include "specpool.redisUrl" . | quote }}
 {{ include "specpool.redisPassword" . }}

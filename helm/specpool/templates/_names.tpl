@@ -31,6 +31,7 @@ labels:
 {{- end -}}
 
 {{- define "specpool.gatewayAddress" -}}
+{{- if .Values.gateway.tls.secretName }}grpcs://{{ end -}}
 {{- printf "%s.%s.svc:%d" (include "specpool.fullname" .) .Release.Namespace (int .Values.gateway.service.grpcPort) -}}
 {{- end -}}
 

@@ -55,9 +55,25 @@ env:
   {{- concat $kept $own | toYaml | nindent 2 }}
 {{- end -}}
 
-{{- define "specpool.podIp" -}}
+{{- define "specpool.processEnv" -}}
 - name: POD_IP
   valueFrom: {fieldRef: {fieldPath: status.podIP}}
+- name: POD_NAME
+  valueFrom: {fieldRef: {fieldPath: metadata.name}}
+{{- $tracing := .Values.monitoring.tracing }}
+{{- if $tracing.endpoint }}
+- {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ include "specpool.literal" $tracing.endpoint }}}
+- {name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ quote $tracing.protocol }}}
+- {name: OTEL_TRACES_SAMPLER, value: parentbased_traceidratio}
+- {name: OTEL_TRACES_SAMPLER_ARG, value: {{ quote $tracing.ratio }}}
+- {name: OTEL_RESOURCE_ATTRIBUTES, value: "k8s.namespace.name={{ .Release.Namespace }},k8s.pod.name=$(POD_NAME)"}
+{{- end }}
+{{- end -}}
+
+{{- define "specpool.telemetryFlags" -}}
+- --metrics-port=9400
+- --log-format={{ .Values.monitoring.logs.format }}
+- --log-level={{ .Values.monitoring.logs.level }}
 {{- end -}}
 
 {{- define "specpool.probes" -}}

@@ -1,5 +1,6 @@
 {{- $own := .Values.gateway }}
 {{- $it := dict "root" . "role" "gateway" "own" $own "replicas" $own.replicas "env" (include "specpool.memberEnv" .) }}
+{{- $secrets := dict "api-keys" $own.apiKeysSecret "tls" $own.tls.secretName }}
 {{ include "specpool.deploymentHead" $it }}
   # A gateway needs no GPU, so the new one can come before the old one goes.
   strategy:
@@ -23,6 +24,13 @@
             - --connection-age={{ int $own.connectionAgeSeconds }}
             - --drain-delay={{ int $own.drainDelaySeconds }}
             - --drain-timeout={{ add $own.drainDelaySeconds $own.drainSeconds }}
+            {{- if $own.apiKeysSecret }}
+            - --api-key-dir=/etc/api-keys
+            {{- end }}
+            {{- if $own.tls.secretName }}
+            - --tls-cert=/etc/tls/tls.crt
+            - --tls-key=/etc/tls/tls.key
+            {{- end }}
             {{- range $own.args }}
             - {{ toJson . }}
             {{- end }}
@@ -35,8 +43,18 @@
           resources: {{ toJson $own.resources }}
           volumeMounts:
             {{- include "specpool.memberMounts" $it | nindent 12 }}
+            {{- range $name, $secret := $secrets }}
+            {{- if $secret }}
+            - {name: {{ $name }}, mountPath: /etc/{{ $name }}, readOnly: true}
+            {{- end }}
+            {{- end }}
       volumes:
         {{- include "specpool.memberVolumes" $it | nindent 8 }}
+        {{- range $name, $secret := $secrets }}
+        {{- if $secret }}
+        - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}}}
+        {{- end }}
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -50,8 +68,8 @@ spec:
   selector:
     {{- include "specpool.selector" $it | nindent 4 }}
   ports:
-    - {name: http, port: {{ int $own.service.httpPort }}, targetPort: http, appProtocol: http}
-    - {name: grpc, port: {{ int $own.service.grpcPort }}, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    - {name: http, port: {{ int $own.service.httpPort }}, targetPort: http, appProtocol: {{ if $own.tls.secretName }}https{{ else }}http{{ end }}}
+    - {name: grpc, port: {{ int $own.service.grpcPort }}, targetPort: grpc, appProtocol: {{ if $own.tls.secretName }}tls{{ else }}kubernetes.io/h2c{{ end }}}
 ---
 # Resolves to every gateway, so that one SDK client spreads its calls over them all.
 apiVersion: v1

@@ -1,6 +1,7 @@
 {{- $own := .Values.autoscaler }}
 {{- if $own.enabled }}
-{{- $it := dict "root" . "role" "operator" "own" $own "replicas" $own.replicas "env" (include "specpool.podIp" .) }}
+{{- $env := print (include "specpool.processEnv" .) (include "specpool.callerEnv" .) }}
+{{- $it := dict "root" . "role" "operator" "own" $own "replicas" $own.replicas "env" $env }}
 {{- $name := include "specpool.name" $it }}
 {{- $target := include "specpool.name" (dict "root" . "role" "target") }}
 {{- $deployments := list $target (include "specpool.name" (dict "root" . "role" "draft")) }}
@@ -48,7 +49,7 @@ subjects:
             - operator
             - --deployment={{ $target }}
             - --host=$(POD_IP)
-            - --metrics-port=9400
+            {{- include "specpool.telemetryFlags" . | nindent 12 }}
             {{- range $own.args }}
             - {{ toJson . }}
             {{- end }}
@@ -57,6 +58,6 @@ subjects:
             - {name: metrics, containerPort: 9400}
           {{- include "specpool.probes" $it | nindent 10 }}
           resources: {{ toJson $own.resources }}
-          volumeMounts: {{ $own.volumeMounts | default list | toJson }}
-      volumes: {{ $own.volumes | default list | toJson }}
+          volumeMounts: {{ concat ($own.volumeMounts | default list) (include "specpool.callerMounts" . | fromJsonArray) | default list | toJson }}
+      volumes: {{ concat ($own.volumes | default list) (include "specpool.callerVolumes" . | fromJsonArray) | default list | toJson }}
 {{- end }}

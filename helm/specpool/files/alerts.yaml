@@ -1,0 +1,66 @@
+# templates/monitoring.yaml fills in the release's labels and the threshold.
+groups:
+  - name: specpool
+    rules:
+      - alert: SpecpoolCannotServe
+        expr: max by (namespace, release) (specpool_pool_targets{$POOL}) == 0 or absent(specpool_pool_targets{$POOL})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway sees a target. Look at the gateways, Redis and the target pods.
+      - alert: SpecpoolRequestsFailing
+        expr: >-
+          sum by (namespace, release) (rate(specpool_errors_total{$POOL, error_type=~"internal|unavailable"}[5m]))
+          / sum by (namespace, release) (rate(gen_ai_server_request_duration_seconds_count{$POOL}[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 1% of requests fail through no fault of their own. The logs have their ids.
+      - alert: SpecpoolOverloaded
+        expr: sum by (namespace, release) (rate(specpool_errors_total{$POOL, error_type="resource_exhausted"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests are being refused for lack of room.
+      - alert: SpecpoolSlowFirstTokens
+        expr: >-
+          histogram_quantile(0.9, sum by (namespace, release, le)
+          (rate(gen_ai_server_time_to_first_token_seconds_bucket{$POOL}[5m]))) > $FIRST_TOKEN_S
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One request in ten waits over $FIRST_TOKEN_S s for its first token.
+      - alert: SpecpoolOutOfKv
+        expr: >-
+          sum by (namespace, release) (rate(specpool_preemptions_total{$POOL, role="target"}[5m]))
+          / sum by (namespace, release) (rate(specpool_answers_total{$POOL}[5m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Targets preempt over one request in ten for lack of KV.
+      - alert: SpecpoolKvCannotMove
+        expr: sum by (namespace, release) (increase(specpool_failed_pulls_total{$POOL}[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Pulls of KV keep failing, so it is recomputed. Run helm test.
+      - alert: SpecpoolDraftsUseless
+        expr: >-
+          sum by (namespace, release) (rate(specpool_right_guesses_total{$POOL}[10m]))
+          / sum by (namespace, release) (rate(specpool_tested_guesses_total{$POOL}[10m])) < 0.2
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: Under one in five of the draft model's guesses is right.
+      - alert: SpecpoolBudgetTooSmall
+        expr: max by (namespace, release) (specpool_autoscaler_objectives_met{$POOL}) == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: No split within the autoscaler's budget meets its objectives.
+      - alert: SpecpoolAutoscalerHolding
+        expr: max by (namespace, release) (specpool_autoscaler_holding{$POOL}) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The operator makes no plans. Its SpeculativeAutoscaler says why.

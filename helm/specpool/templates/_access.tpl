@@ -1,0 +1,33 @@
+{{/* Credentials and certificates. Helpers that return lists return them as JSON. */}}
+
+{{- define "specpool.poolSecret" -}}
+{{- $name := .Values.poolSecret.name | default (include "specpool.name" (dict "root" . "role" "pool")) -}}
+{{- dict "secretKeyRef" (dict "name" $name "key" .Values.poolSecret.key) | toJson -}}
+{{- end -}}
+
+{{/* For the release's own callers of the gateways, to whom the pool's secret is an API key. */}}
+{{- define "specpool.callerEnv" -}}
+{{- $tls := .Values.gateway.tls -}}
+{{- if .Values.gateway.apiKeysSecret }}
+- name: SPECPOOL_API_KEY
+  valueFrom: {{ include "specpool.poolSecret" . }}
+{{- end }}
+{{- if and $tls.secretName $tls.caKey }}
+- {name: SPECPOOL_CA_FILE, value: /etc/gateway-ca/ca.crt}
+{{- end }}
+{{- if and $tls.secretName $tls.serverName }}
+- {name: SPECPOOL_SERVER_NAME, value: {{ include "specpool.literal" $tls.serverName }}}
+{{- end }}
+{{- end -}}
+
+{{- define "specpool.callerMounts" -}}
+{{- $tls := .Values.gateway.tls -}}
+[{{ if and $tls.secretName $tls.caKey }}{"name": "gateway-ca", "mountPath": "/etc/gateway-ca", "readOnly": true}{{ end }}]
+{{- end -}}
+
+{{/* Only the authority: the private key stays with the gateways. */}}
+{{- define "specpool.callerVolumes" -}}
+{{- $tls := .Values.gateway.tls -}}
+{{- $source := dict "secretName" $tls.secretName "items" (list (dict "key" $tls.caKey "path" "ca.crt")) -}}
+[{{ if and $tls.secretName $tls.caKey }}{{ dict "name" "gateway-ca" "secret" $source | toJson }}{{ end }}]
+{{- end -}}
