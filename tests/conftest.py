@@ -6,12 +6,17 @@ import pytest
 import torch
 import transformers
 
-from support.deployment import Deployment, RedisServer
+from support import pki
+from support.deployment import Deployment
+from support.redis_servers import RedisServer
 from support.tiny import TinyModels
+from support.web import openai_client
 
 # The process that workers are forked from starts with a fresh import path.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-os.environ.pop("SPECPOOL_REDIS_URL", None)
+for name in list(os.environ):
+    if name.startswith(("SPECPOOL_REDIS", "SPECPOOL_API_KEY", "OTEL_")):
+        del os.environ[name]
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 
@@ -31,7 +36,11 @@ def redis_server():
 def deploy(redis_server, tmp_path):
     """Starts a gateway on a pool of its own. Every process ends with the test."""
     with contextlib.ExitStack() as stack:
-        yield lambda model, *flags, redis=redis_server: stack.enter_context(Deployment(redis, tmp_path, model, *flags))
+
+        def start(model, *flags, redis=redis_server, **options):
+            return stack.enter_context(Deployment(redis, tmp_path, model, *flags, **options))
+
+        yield start
 
 
 @pytest.fixture(scope="session")
@@ -41,3 +50,24 @@ def pool(tiny, redis_server, tmp_path_factory):
         deployment.add_target()
         deployment.add_draft(tiny.draft())
         yield deployment.ready()
+
+
+@pytest.fixture(scope="session")
+def api(pool):
+    with openai_client(pool) as client:
+        yield client
+
+
+@pytest.fixture
+def own_redis():
+    with contextlib.closing(RedisServer()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """A folder with ca.crt, and two certificates for 127.0.0.1: server and renewed."""
+    pki.authority(folder := tmp_path_factory.mktemp("tls"))
+    for name in ("server", "renewed"):
+        pki.certificate(folder, name, f"/CN={name}", ["IP:127.0.0.1"])
+    return folder

@@ -9,6 +9,7 @@ from cluster.autoscaled import Pool
 from cluster.kube import CHART, Cluster, Load, eventually
 from cluster.lab import images, programs
 from cluster.lab.node import Node, missing_requirement
+from support.programs import conda
 
 ELSEWHERE = (
     "Or name a cluster of yours, and an image that it can pull: make test-cluster CONTEXT=NAME IMAGE=REPOSITORY:TAG"
@@ -28,7 +29,7 @@ def cluster():
         elif missing := missing_requirement():
             pytest.fail(f"a private cluster needs {missing}. {ELSEWHERE}", pytrace=False)
         else:
-            cluster = Cluster(namespace, images.IMAGE, node=Node(stack, programs.conda(*programs.CLIENTS)))
+            cluster = Cluster(namespace, images.IMAGE, node=Node(stack, conda(*programs.CLIENTS)))
             capacity = json.dumps({"status": {"capacity": {"nvidia.com/gpu": str(GPUS)}}})
             cluster.kubectl("patch", "node", "node1", "--subresource=status", "--type=merge", f"--patch={capacity}")
 

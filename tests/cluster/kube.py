@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from cluster.lab import programs
+from support.programs import HELM_3, conda
 
 CHART = Path(__file__).parents[2] / "helm/specpool"
 _SCRIPTS = Path(__file__).parent / "pods"
@@ -35,7 +36,7 @@ class Cluster:
     def __init__(self, namespace, image, *, node=None, context=None):
         self.namespace, self.image, self.node = namespace, image, node
         self._context = context
-        self._programs = {4: programs.conda(*programs.CLIENTS), 3: programs.conda(*programs.HELM_3)}
+        self._programs = {4: conda(*programs.CLIENTS), 3: conda(*HELM_3)}
 
     def kubectl(self, *words, check=True, input=None):
         context = [f"--context={self._context}"] if self._context else []

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from cluster.kube import CHART
+from specpool.pool.address import PoolAddress
 from specpool_operator.settings import read_spec
 
 MODELS = {"target": {"model": "a/target"}, "draft": {"model": "a/draft"}}
@@ -15,6 +16,8 @@ EXTRAS = {
     "redis": {"external": {"host": "redis.example", "username": "a b@c", "caSecret": {"name": "ca"}}},
     "networkPolicy": {"clientsFrom": [{"podSelector": {}}], "metricsFrom": [{"namespaceSelector": {}}]},
     "image": {"pullSecrets": ["registry"]},
+    "gateway": {"apiKeysSecret": "tenants", "tls": {"secretName": "certificate", "serverName": "a.example"}},
+    "monitoring": {"dashboard": {"enabled": True}, "tracing": {"endpoint": "http://collector:4317"}},
 }
 SPEC = {"gatewayAddress": "pool:50051", "budget": 4, "target": {"deployment": "t"}, "draft": {"deployment": "d"}}
 
@@ -90,6 +93,14 @@ def test_settings_reach_their_own_pool(cluster):
     assert container(found, "draft")["resources"]["limits"] == {"a.io/small": 1, "rdma/hca": 1}
     assert container(found, "target")["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma/hca": 1}
     assert ("StatefulSet", "one-specpool-redis") not in found
+
+
+@pytest.mark.parametrize(("kind", "service"), [("sentinel", "a b"), ("cluster", "")])
+def test_sentinels_and_clusters_get_a_url_that_names_every_host(kind, service, cluster):
+    outside = {"kind": kind, "host": "one", "moreHosts": ["[::1]"], "port": 7, "sentinel": {"service": "a b"}}
+    variables = container(objects(cluster, MODELS | {"redis": {"external": outside}}), "gateway")["env"]
+    address = PoolAddress(next(each["value"] for each in variables if each["name"] == "SPECPOOL_REDIS_URL"))
+    assert (address.kind, address.seeds, address.service) == (kind, [("one", 7), ("::1", 7)], service)
 
 
 def test_a_tensor_parallel_target_asks_for_its_gpus_and_counts_them_in_the_budget(cluster):

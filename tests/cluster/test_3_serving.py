@@ -10,9 +10,9 @@ import pytest
 
 import specpool
 from cluster.kube import CHART, Load, Release, eventually
-from cluster.lab import pki
 from specpool.host.ports import free_port
 from specpool.models.checkpoint import fetch_weights, open_checkpoint
+from support import pki
 
 MODELS = {"target": "HuggingFaceTB/SmolLM2-360M-Instruct", "draft": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -171,3 +171,38 @@ def test_helm_test_fails_when_kv_cannot_move(outside, cluster):
     log = cluster.kubectl("logs", f"job/{outside.fullname}-test").stdout
     assert "generated 8 tokens" in log
     assert "KV cannot move from" in log
+
+
+def test_with_keys_and_tls_strangers_are_refused_while_the_operator_and_helm_test_get_in(cluster, tmp_path):
+    pki.authority(tmp_path)
+    pki.certificate(tmp_path, "tls", "/CN=gateway", ["DNS:llm.example"])
+    files = {name: (tmp_path / name).read_text() for name in ("ca.crt", "tls.crt", "tls.key")}
+    cluster.apply("Secret", "gateway-tls", type="kubernetes.io/tls", stringData=files)
+    cluster.apply("Secret", "tenants", stringData={"red": "red-key"})
+    gateway = {"replicas": 1, "drainDelaySeconds": 0, "apiKeysSecret": "tenants"}
+    gateway["tls"] = {"secretName": "gateway-tls", "serverName": "llm.example"}
+    traced = {"env": [{"name": "OTEL_TRACES_EXPORTER", "value": "console"}], "budget": 1}
+    values = {"target": {"model": DEVICE, "gpu": {"count": 0}}, "gateway": gateway, "autoscaler": traced}
+    release = Release(cluster, "guarded", 4, values).wait()
+    try:
+        release.helm("test")
+        outcomes = cluster.python(
+            f"import specpool, pathlib; pathlib.Path('/tmp/ca').write_text({files['ca.crt']!r})\n"
+            "def ask(key):\n"
+            f"  client = specpool.Client('grpcs://{release.address}', api_key=key, ca_file='/tmp/ca', server_name='llm.example')\n"
+            "  try: return client.generate('a', max_tokens=2).finish_reason\n"
+            "  except specpool.SpecpoolError as error: return type(error).__name__\n"
+            "print(json.dumps([ask(key) for key in ('red-key', 'other', None)]))"
+        )
+        assert outcomes == ["length", "AuthenticationError", "AuthenticationError"]
+
+        def log_of(role):
+            return cluster.kubectl("logs", f"deployment/{release.fullname}-{role}").stdout
+
+        assert '"tenant": "red"' in log_of("gateway")
+        # Only a decision that rests on the pool's status has these.
+        eventually(
+            lambda: all(f'"specpool.{fact}"' in log_of("operator") for fact in ("reason", "goal.targets", "goodput"))
+        )
+    finally:
+        release.helm("uninstall")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import stat
@@ -16,7 +17,8 @@ import pytest
 
 import specpool
 from specpool.host.ports import free_port
-from support.deployment import Command, wait_until
+from support.deployment import Command
+from support.waiting import wait_until
 
 ANY_PORTS = ("--http-port=0", "--grpc-port=0")
 
@@ -81,6 +83,25 @@ def test_serve_runs_a_private_pool_restarts_a_dead_worker_and_stops_on_ctrl_c(ti
             os.kill(target["pid"], signal.SIGKILL)
             assert client.generate("the fox", seed=1, max_tokens=30).token_ids == before.token_ids
         assert_stops_cleanly(process, signal.SIGINT)
+
+
+def test_serve_hides_its_key_from_its_children_and_gives_up_on_a_crash_loop(tiny, tmp_path, certificates):
+    log, model = tmp_path / "log", shutil.copytree(tiny(), tmp_path / "model")
+    tls = (f"--tls-cert={certificates}/server.crt", f"--tls-key={certificates}/server.key")
+    with serving(log, f"--target={model}", "--api-key=hunter2", *tls) as process:
+        address, children = grpc_address(process, log), psutil.Process(process.pid).children()
+        assert not any("hunter2" in " ".join(child.cmdline()) for child in children)
+        with specpool.Client(address, ca_file=certificates / "ca.crt") as client:
+            pytest.raises(specpool.AuthenticationError, client.status)
+        with specpool.Client(address, ca_file=certificates / "ca.crt", api_key="hunter2") as client:
+            assert client.status().ready
+
+        (model / "config.json").unlink()
+        next(child for child in children if "gateway" in child.cmdline()).kill()
+        assert process.wait(120) == 1
+        assert log.read_text().count("starting it again") == 4
+        assert "restarts have not kept it up" in log.read_text().splitlines()[-1]
+        wait_until(lambda: not any(map(is_running, children)))
 
 
 def test_killing_serve_outright_leaves_no_process(tiny, tmp_path):

@@ -10,7 +10,8 @@ from specpool.errors import StartupError
 from specpool.models.emulated import Emulation
 from specpool.models.profile import read_profile
 from specpool.scheduling.cost import Work
-from support.deployment import Command, wait_until
+from support.deployment import Command
+from support.waiting import wait_until
 
 # A version 1 file, as users have them. It must go on opening.
 VERSION_1 = """{

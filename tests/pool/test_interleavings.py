@@ -20,6 +20,7 @@ from specpool.engine.sampling import Sampler
 from specpool.errors import UnavailableError
 from specpool.models.emulated import VOCAB_SIZE, Emulation
 from specpool.pool import scripts
+from specpool.pool.address import PoolAddress
 from specpool.pool.gateway_side import GatewayPool
 from specpool.pool.prefix import Prefix, Progress
 from specpool.pool.worker_side import Membership, WorkerPool
@@ -34,9 +35,11 @@ from specpool.v1.common_pb2 import SamplingParams
 from specpool.v1.pool_pb2 import Commit, RequestSpec
 from specpool.worker.loaders import EngineSettings
 from specpool.worker.loop import WorkerLoop
+from specpool.worker.metrics import WorkerMetrics
 from specpool.worker.mover import Mover
 from specpool.worker.planner import Planner
 from specpool.worker.setup import start_engine
+from specpool.worker.spans import Spans
 
 DEVICE = "emulated:rtx4090-qwen3,slowdown=0.01,speed=1000,runner_up=0.5"
 BLOCK_BYTES = 147456 * 16
@@ -65,21 +68,26 @@ class Worker:
         self.world, self.engine = world, start_engine(role, settings)
         self.id, model = self.engine.status.id, self.engine.model
         self.pool = WorkerPool(world.address, Membership(self.id, role, self.id))
-        self.mover = Mover(self.engine, "127.0.0.1", 1, wake=lambda: None)
+        spans = Spans(None, self.engine.status)
+        self.mover = Mover(self.engine, "127.0.0.1", "secret", 1, lambda: None, spans)
         self.mover._puller.pull = lambda peer, address, order: world.pulls.append((self, peer, order))
-        self.mover._copier.submit = lambda copy, errand: world.copies.append((copy, errand))
+        self.mover._copier.submit = lambda copy, *errand: world.copies.append((copy, errand))
         speculator = Speculator(Speculation(draft_wait_s=0), model, self.engine.status, 3)
-        stage = Verifier(model, speculator) if role == "target" else Proposer(model, self.engine.status)
+        stage = (
+            Verifier(model, speculator, self.engine.status) if role == "target" else Proposer(model, self.engine.status)
+        )
         model.draw = model._model.draw  # so that the costs stay as set here, whatever the machine does
         model.cost = CostModel((1, 24, 48), (1.0, 1.1, 2.0) if role == "target" else (0.1, 0.1, 0.15))
-        self.planner = Planner(self.engine, stage, self.pool, self.mover, Capricious(world.chance))
+        self.planner = Planner(self.engine, stage, self.pool, self.mover, Capricious(world.chance), spans)
         self.loop = WorkerLoop(
             stage,
-            self.engine.scheduler,
+            self.engine,
             self.planner,
             self.mover,
             self.pool,
             Pulse("the loop", 60),
+            WorkerMetrics(self.planner.snapshot, stage.depths),
+            spans,
             shares_device=False,
         )
         self.planner.pooled.due_back_s = lambda: {job: math.inf for job in self.planner.pooled.jobs() if job.left_s}
@@ -94,7 +102,7 @@ class Worker:
             return run(batch, counters)
 
         stage.run = run_amid_other_events
-        self.pool.load_scripts()
+        self.pool.connect()
         self.pool.join(self.engine.status)
 
     def visit(self):
@@ -126,7 +134,7 @@ class Worker:
 class World:
     def __init__(self, seed, redis_server, runner):
         self.chance, self.redis, self.run = random.Random(seed), redis_server.client, runner.run
-        self.address = scripts.PoolAddress(redis_server.url, secrets.token_hex(4))
+        self.address = PoolAddress(redis_server.url, secrets.token_hex(4))
         self.gateway = GatewayPool(self.address, "gateway")
         self.run(self.gateway.join())
         self.pulls, self.copies, self.flights, self.events = [], [], {}, Counter()
@@ -196,7 +204,7 @@ class World:
     def end_copy(self):
         if self.copies:
             copy, errand = self.copies.pop(self.chance.randrange(len(self.copies)))
-            copy(errand)
+            copy(*errand)
             self.events["copied"] += 1
 
     def read(self):

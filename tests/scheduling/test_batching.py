@@ -85,3 +85,22 @@ def test_a_commit_keeps_the_kv_of_right_guesses_only():
 )
 def test_a_draft_is_used_from_where_it_agrees_with_the_text(start, draft, usable):
     assert usable_draft([1, 2, 3], start, draft, vocab_size=10) == usable
+
+
+def test_tenants_take_turns_in_a_batch_and_priority_orders_each_ones_requests():
+    scheduler = Scheduler(BlockManager(99), BatchLimits(4, 99, 99))
+    many = [Sequence([1], index, index, tenant="a", priority=-(index == 5)) for index in range(6)]
+    few = [Sequence([1], 9, 9, tenant="b")]
+    for sequence in many + few:
+        scheduler.admit(sequence)
+    slots = scheduler.plan(dict.fromkeys(many + few, 0)).slots
+    assert [slot.sequence for slot in slots] == [many[5], few[0], many[0], many[1]]
+
+
+def test_the_least_urgent_request_is_preempted_however_old():
+    scheduler = Scheduler(BlockManager(2), BatchLimits(4, 99, 99))
+    old, young = Sequence([1] * 16, 0, priority=1), Sequence([2] * 16, 1)
+    for sequence in (old, young):
+        scheduler.admit(sequence)
+    young.commit([3])
+    assert scheduler.plan({old: 0, young: 0}).preempted == [old]

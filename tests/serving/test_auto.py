@@ -9,8 +9,8 @@ from specpool.cli.parser import TECHNIQUES
 from specpool.engine.native.build import runnable_kernels
 from specpool.models.emulated import Emulation
 from support import patches
-from support.deployment import wait_until
 from support.tiny import prompt
+from support.waiting import wait_until
 
 ROOMY_TARGET, QUICK_DRAFT = patches.priced(4000, 4000, 30_000), patches.priced(20, 20, 100)
 FULL_TARGET = patches.priced(100, 3200, 25_600)

@@ -3,7 +3,6 @@
 import os
 import signal
 
-import grpc
 import psutil
 import pytest
 
@@ -11,8 +10,9 @@ from specpool.v1.common_pb2 import SamplingParams
 from specpool.v1.worker_pb2 import Context, ProposeRequest
 from specpool.v1.worker_pb2_grpc import DraftStub
 from support import patches
-from support.deployment import Deployment, wait_until
+from support.deployment import Deployment, worker_channel
 from support.tiny import prompt
+from support.waiting import wait_until
 
 SMALL = ("--dtype=float32", "--max-model-len=192", "--max-batch-tokens=64", "--max-batch-size=4")
 TWINS = (*SMALL, "--kernels=twins")
@@ -64,7 +64,7 @@ def test_a_graphed_draft_proposes_what_a_cpu_draft_does(tiny, deploy):
     context = Context(token_ids=prompt(90), sampling=SamplingParams(seed=1, presence_penalty=1, ignore_eos=True))
     proposals = []
     for worker in pool.ready().workers():
-        with grpc.insecure_channel(worker.address) as channel:
+        with worker_channel(worker.address) as channel:
             proposals.append(DraftStub(channel).Propose(ProposeRequest(context=context, k=11)))
     assert len(proposals[0].token_ids) == 11
     assert proposals[0].token_ids == proposals[1].token_ids

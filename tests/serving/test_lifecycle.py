@@ -12,13 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import specpool
 from specpool.cli.main import main
 from specpool.host.ports import free_port
 from support import patches
-from support.deployment import RedisServer, wait_until
+from support.redis_servers import RedisServer
+from support.waiting import wait_until
+from support.web import metrics
 
 DEVICE = "emulated:rtx4090-qwen3-assumed-3ms-draft"
 
@@ -44,11 +45,6 @@ def get(address, path):
         return error.code, error.read().decode()
     except urllib.error.URLError:
         return 0, ""
-
-
-def metrics(address):
-    families = text_string_to_metric_families(get(address, "/metrics")[1])
-    return {sample.name.removeprefix("specpool_"): sample.value for family in families for sample in family.samples}
 
 
 @pytest.mark.parametrize("role", ["target", "draft"])

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from support import patches
-from support.deployment import wait_until
+from support.waiting import wait_until
 
 DEVICE = "emulated:rtx4090-qwen3-assumed-3ms-draft"
 OPTIONS = {"seed": 1, "max_tokens": 120}
@@ -114,7 +114,7 @@ def test_a_long_request_is_not_starved_by_short_ones(pool):
     pool.add_target("--kv-cache-size=80MB")  # 33 blocks
     shorts = start_streams(pool.ready(), 3, max_tokens=20)
     long = pool.client.generate_stream(prompt(500, 99), max_tokens=2)
-    wait_until(lambda: pool.redis.client.zcard(f"specpool:{{{pool.name}}}:open:target"))
+    wait_until(lambda: pool.redis.client.zcard(f"{pool.prefix}open:target"))
     later = [pool.client.generate_stream(prompt(20, seed), max_tokens=400) for seed in range(6)]
     assert len(long.result().token_ids) == 2
     assert pool.total("rounds") < 3 * 20 + 2 + 60, "later requests overtook the long one"

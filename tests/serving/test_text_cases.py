@@ -5,8 +5,9 @@ import dataclasses
 import pytest
 
 from specpool import Speculation
-from support.deployment import Deployment, wait_until
+from support.deployment import Deployment
 from support.tiny import EOS, VOCAB, prompt, tokenizer
+from support.waiting import wait_until
 
 PROMPT = prompt(12)
 SEEDED = {"seed": 5, "ignore_eos": True}

@@ -12,14 +12,15 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from specpool.v1.common_pb2 import FINISH_REASON_LENGTH, SamplingParams
 from specpool.v1.worker_pb2 import Context, GetWorkerStatusRequest, ProposeRequest, VerifyRequest
 from specpool.v1.worker_pb2_grpc import DraftStub, TargetStub, WorkerStub
-from support.deployment import wait_until
+from support.deployment import worker_channel
 from support.tiny import VOCAB, prompt
+from support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")
 def channels(pool):
     addresses = {"gateway": pool.address} | {worker.role: worker.address for worker in pool.workers()}
-    opened = {role: grpc.insecure_channel(address) for role, address in addresses.items()}
+    opened = {role: worker_channel(address) for role, address in addresses.items()}
     yield opened
     for channel in opened.values():
         channel.close()
@@ -31,7 +32,7 @@ def test_every_server_has_health_and_reflection(role, channels):
     check = health_pb2_grpc.HealthStub(channels[role]).Check
     for name in ("", service):
         request = health_pb2.HealthCheckRequest(service=name)
-        wait_until(lambda: check(request).status == health_pb2.HealthCheckResponse.SERVING)  # noqa: B023
+        wait_until(lambda: check(request).status == health_pb2.HealthCheckResponse.SERVING)
     database = ProtoReflectionDescriptorDatabase(channels[role])
     assert service in database.get_services()
     assert database.FindFileContainingSymbol(service).package == "specpool.v1"
@@ -103,7 +104,7 @@ def test_steady_direct_calls_do_not_keep_pooled_requests_out(deploy):
     stop = threading.Event()
 
     def call_again_and_again():
-        with grpc.insecure_channel(target.address) as channel:
+        with worker_channel(target.address) as channel:
             while not stop.wait(0.003):
                 TargetStub(channel).Verify(VerifyRequest(context=Context(token_ids=[1, 2])))
 

@@ -1,23 +1,21 @@
-"""Real Redis servers, gateways and workers, each a process of its own."""
+"""Real gateways and workers, each a process of its own."""
 
 import asyncio
 import contextlib
 import multiprocessing
 import os
 import secrets
-import shutil
-import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
 
-import redis
+import grpc
 
 import specpool
-from specpool.cli import local_redis
 from specpool.cli.main import main
+from specpool.client.connection import bearer
 from specpool.host.ports import free_port
+from specpool.host.secret import pool_secret
+from specpool.pool.address import PoolAddress
+from support.waiting import wait_until
 
 # Importing torch and transformers takes seconds, so processes are forked from one that has done only that.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -31,38 +29,6 @@ _PROCESSES.set_forkserver_preload(
     ]
 )
 _IDLE_KEYS = {"member", "role", "leases", "device", "turn", "bell"}
-
-
-def wait_until(condition, timeout_s=60):
-    deadline_s = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline_s, "the condition never came true"
-        time.sleep(0.02)
-    return value
-
-
-class RedisServer:
-    def __init__(self):
-        self._folder = Path(tempfile.mkdtemp(prefix="specpool-test-"))
-        self._command, self.url = local_redis.private_server(local_redis.find_server(), self._folder)
-        self.client = redis.Redis.from_url(self.url)
-        self.start()
-
-    def start(self):
-        self._process = subprocess.Popen(self._command)
-        wait_until(self._answers)
-
-    def kill(self):
-        self._process.kill()
-        self._process.wait()
-
-    def close(self):
-        self.kill()
-        shutil.rmtree(self._folder)
-
-    def _answers(self):
-        with contextlib.suppress(redis.ConnectionError):
-            return self.client.ping()
 
 
 class Command:
@@ -100,20 +66,31 @@ def _run(argv, log, patch):
 class Deployment:
     """A pool with a gateway, to which a test adds workers."""
 
-    def __init__(self, redis_server, folder, model, *gateway_flags):
+    def __init__(self, redis_server, folder, model, *gateway_flags, patch=None, **client):
         self.redis, self.name, self.model = redis_server, secrets.token_hex(4), model
+        self.prefix = PoolAddress(redis_server.url, self.name).prefix
         self._folder = folder
         self._commands, self._starting = [], []
-        self.address, http_port = f"127.0.0.1:{(grpc_port := free_port())}", free_port()
-        self.url = f"http://127.0.0.1:{http_port}"
-        ports = (f"--grpc-port={grpc_port}", f"--http-port={http_port}")
-        self.gateway = self.start("gateway", model, "--served-model-name=tiny", *ports, *gateway_flags)
-        self.client = specpool.Client(self.address)
+        self.gateway = self.add_gateway(*gateway_flags, patch=patch)
+        self.address, self.url = self.gateway.address, self.gateway.url
+        self.client = specpool.Client(self.address, **{"resume_s": 1} | client)
+
+    def add_gateway(self, *flags, patch=None, like=None):
+        """`like` is an earlier one, whose ports it takes."""
+        ports = like.ports if like else (free_port(), free_port())
+        own = (f"--grpc-port={ports[0]}", f"--http-port={ports[1]}", "--served-model-name=tiny")
+        gateway, tls = self.start("gateway", self.model, *own, *flags, patch=patch), "--tls-key" in str(flags)
+        gateway.ports, gateway.address = ports, f"{'grpcs://' * tls}127.0.0.1:{ports[0]}"
+        gateway.url = f"http{'s' * tls}://127.0.0.1:{ports[1]}"
+        return gateway
 
     def start(self, role, model, *flags, patch=None):
         pool = (f"--redis-url={self.redis.url}", f"--pool={self.name}")
         self._commands.append(Command(self._folder, role, f"--model={model}", *pool, *flags, patch=patch))
         return self._commands[-1]
+
+    def logs(self):
+        return "".join(command.log for command in self._commands)
 
     def add_target(self, *flags, model=None, patch=None):
         # Tests count on drafts being used, though they cannot pay for a tiny model and may be slow on a busy machine.
@@ -131,7 +108,8 @@ class Deployment:
         def all_joined():
             for command in (self.gateway, *self._starting):
                 assert command.process.is_alive(), command.log
-            return {command.pid for command in self._starting} <= {worker.pid for worker in self.workers()}
+            with contextlib.suppress(specpool.UnavailableError):
+                return {command.pid for command in self._starting} <= {worker.pid for worker in self.workers()}
 
         wait_until(lambda: "listening" in self.gateway.log or not self.gateway.process.is_alive())
         wait_until(all_joined, 240)
@@ -158,7 +136,7 @@ class Deployment:
 
     def is_idle(self):
         """Whether no request has left anything behind, in Redis or on a worker."""
-        kinds = {key.decode().split(":")[2] for key in self.redis.client.keys(f"specpool:{{{self.name}}}:*")}
+        kinds = {key.decode().split(":")[2] for key in self.redis.client.keys(f"{self.prefix}*")}
         return kinds <= _IDLE_KEYS and self.total("kv_blocks_in_use") == self.total("active_requests") == 0
 
     def __enter__(self):
@@ -168,4 +146,14 @@ class Deployment:
         self.client.close()
         for command in self._commands:
             command.kill()
-            print(command.log)
+            print(command.log[-20_000:])
+
+
+class _Introducer(grpc.UnaryUnaryClientInterceptor):
+    def intercept_unary_unary(self, continuation, details, request):
+        return continuation(details._replace(metadata=bearer(pool_secret())), request)
+
+
+def worker_channel(address):
+    """Its calls carry the pool's secret."""
+    return grpc.intercept_channel(grpc.insecure_channel(address), _Introducer())

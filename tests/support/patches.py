@@ -3,13 +3,21 @@
 import functools
 import itertools
 import os
+import signal
 import time
+
+import numpy as np
 
 from specpool.cli import workers
 from specpool.engine import draws
 from specpool.engine.kv import KvStore
+from specpool.engine.model import DeviceLostError
 from specpool.engine.native.model import NativeModel
 from specpool.engine.timing import TimedModel
+from specpool.models import identity
+from specpool.models.grammar import Grammars
+from specpool.models.tokenizer import Tokenizer
+from specpool.pool import address
 from specpool.scheduling.controller import Controller
 from specpool.scheduling.cost import CostModel, HostCost
 from specpool.transfer import links
@@ -140,3 +148,106 @@ def _price(cost):
     setup.measure = lambda *args, **options: cost
     CostModel.corrected = lambda self, work, measured_s: self
     Controller.observe = HostCost.record = lambda *timings: None
+
+
+def slow_prompts(seconds):
+    return functools.partial(_before_each_pass, functools.partial(_sleep_on_a_prompt, seconds))
+
+
+def _sleep_on_a_prompt(seconds, segments):
+    time.sleep(seconds if len(segments[0].tokens) > 32 else 0)
+
+
+def _before_each_pass(act):
+    draw = TimedModel.draw
+    TimedModel.draw = lambda self, segments, readers: act(segments) or draw(self, segments, readers)
+
+
+POISON = 7
+
+
+def poisoned(how):
+    """A pass with the token POISON raises, loses the device or kills the process."""
+    return functools.partial(_before_each_pass, functools.partial(_fail_on_poison, how))
+
+
+def _fail_on_poison(how, segments):
+    if any(POISON in segment.tokens for segment in segments):
+        if how == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise DeviceLostError("an illegal access") if how == "loses the device" else MemoryError("out of memory")
+
+
+def broken_while(path):
+    """Every pass raises while the file exists."""
+    return functools.partial(_before_each_pass, functools.partial(_fail_while, path))
+
+
+def _fail_while(path, segments):
+    if path.exists():
+        raise RuntimeError("a broken driver")
+
+
+def clock_off_by(seconds):
+    return functools.partial(_shift_clocks, seconds)
+
+
+def _shift_clocks(seconds):
+    """Another machine's monotonic clock has another origin too."""
+    now, now_ns, counter = time.time, time.time_ns, time.perf_counter
+    time.time, time.time_ns = lambda: now() + seconds, lambda: now_ns() + int(seconds * 1e9)
+    time.perf_counter = lambda: counter() + abs(seconds)
+
+
+def next_protocol():
+    address.PROTOCOL = identity.PROTOCOL = address.PROTOCOL + 1
+
+
+def environment(**variables):
+    return functools.partial(_set_variables, variables)
+
+
+def _set_variables(variables):
+    os.environ.update(variables)
+
+
+def perturbed():
+    """Samples from logits that differ from every other worker's, as a GPU's may. Logprobs stay exact."""
+    honest, chance = draws.next_token, np.random.default_rng(os.getpid())
+    draws.next_token = lambda sampler, logits, *rest: honest(
+        sampler, logits + chance.normal(0, 0.1, len(logits)), *rest
+    )
+
+
+def log_passes():
+    _before_each_pass(lambda segments: print(f"a pass of {len(segments)}", flush=True))
+
+
+def no_grammars():
+    Grammars.guide = lambda *arguments: None
+
+
+def held_while(path):
+    """No pass runs while the file exists."""
+    return functools.partial(_before_each_pass, functools.partial(_wait_while, path))
+
+
+def _wait_while(path, segments=None):
+    while path.exists():
+        time.sleep(0.02)
+
+
+def long_texts_held_while(path):
+    return functools.partial(_hold_long_texts, path)
+
+
+def _hold_long_texts(path):
+    encode = Tokenizer.encode
+
+    def held(self, text, **options):
+        if len(text) > 1000:
+            print("holding a text", flush=True)
+            _wait_while(path)
+        return encode(self, text, **options)
+
+    Tokenizer.encode = held

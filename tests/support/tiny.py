@@ -6,6 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from specpool.gateway.chat.markers import MARKERS
+
 VOCAB = 320
 EOS = 0
 CORPUS = "the quick brown fox jumps over the lazy dog while another one rests under these old trees and then there is"
@@ -73,9 +75,27 @@ class TinyModels:
         return self(family, blur=0.08, **options)
 
 
-def _save(folder, family, blur=0.0, dtype="bfloat16", eos=EOS, corpus=CORPUS, template=TEMPLATE, edit=None, **changes):
+def _save(
+    folder,
+    family,
+    blur=0.0,
+    dtype="bfloat16",
+    eos=EOS,
+    corpus=CORPUS,
+    template=TEMPLATE,
+    edit=None,
+    markers=None,
+    generation=None,
+    **changes,
+):
+    """`markers` adds those of tool calls and reasoning to the vocabulary, as "special" or "plain" tokens."""
     kind, settings = (TUNED | GENERIC | UNSUPPORTED)[family]
-    ids = {"vocab_size": VOCAB, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None}
+    ids = {
+        "vocab_size": VOCAB + len(MARKERS) * bool(markers),
+        "bos_token_id": EOS,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+    }
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **ids | settings | changes))
     with torch.no_grad():
         for index, (name, weight) in enumerate(model.named_parameters()):
@@ -87,8 +107,10 @@ def _save(folder, family, blur=0.0, dtype="bfloat16", eos=EOS, corpus=CORPUS, te
         if edit:
             edit(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos}))
-    tokenizer(corpus, template).save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos, **(generation or {})}))
+    own = tokenizer(corpus, template)
+    own.add_tokens(list(MARKERS) if markers else [], special_tokens=markers == "special")
+    own.save_pretrained(folder)
 
 
 def _normal(shape, seed):

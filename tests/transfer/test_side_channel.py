@@ -8,8 +8,8 @@ import pytest
 from specpool.engine.native.build import runnable_kernels
 from specpool.models.checkpoint import fetch_weights, open_checkpoint
 from support import patches
-from support.deployment import wait_until
 from support.tiny import prompt
+from support.waiting import wait_until
 
 OPTIONS = {"seed": 1, "max_tokens": 40, "ignore_eos": True, "logprobs": 0}
 MOVING = patches.all_of(patches.restless, patches.always_pull)

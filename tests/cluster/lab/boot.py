@@ -8,10 +8,10 @@ import sys
 import time
 from pathlib import Path
 
-from cluster.lab import pki
 from cluster.lab.images import PAUSE
 from cluster.lab.node import CONTROLLERS
-from cluster.lab.programs import run
+from support import pki
+from support.programs import run
 
 HERE = Path.cwd()
 NODE, NODE_IP, PODS = "node1", "10.200.0.1", "10.200.0.0/24"

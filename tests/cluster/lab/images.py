@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from cluster.lab.programs import run
 from specpool.host.cache import cache_folder
+from support.programs import run
 
 ROOT = Path(__file__).parents[3]
 IMAGE, PAUSE, _BASE = "localhost/specpool:test", "localhost/specpool-pause:test", "localhost/specpool-base:bookworm"

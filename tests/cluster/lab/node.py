@@ -12,6 +12,7 @@ from pathlib import Path
 
 from cluster.lab import images, programs
 from specpool.host.cache import cache_folder
+from support.programs import conda
 
 CONTROLLERS = ("cpu", "cpuacct", "cpuset", "memory", "devices", "freezer", "blkio", "pids", "systemd")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -34,7 +35,7 @@ class Node:
 
     def __init__(self, stack: contextlib.ExitStack, clients: Path):
         programs.debian()
-        path = f"{programs.conda(*programs.SERVERS)}:{clients}:{os.environ['PATH']}"
+        path = f"{conda(*programs.SERVERS)}:{clients}:{os.environ['PATH']}"
         self.folder = Path(tempfile.mkdtemp(prefix="node-", dir=cache_folder("cluster")))
         stack.callback(shutil.rmtree, self.folder)
         archives = images.build(self.folder)

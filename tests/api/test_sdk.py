@@ -6,8 +6,9 @@ import pytest
 import specpool
 from specpool.host.ports import free_port
 from support import patches
-from support.deployment import Deployment, wait_until
+from support.deployment import Deployment
 from support.tiny import VOCAB, tokenizer
+from support.waiting import wait_until
 
 OPTIONS = {"seed": 2, "max_tokens": 20, "ignore_eos": True}
 MESSAGES = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "{{ 1 + 1 }} the fox"}]

@@ -1,34 +1,14 @@
 import json
-import urllib.error
-import urllib.request
 
 import openai
 import pytest
 
 from support import patches
-from support.deployment import wait_until
+from support.waiting import wait_until
+from support.web import fetch, openai_client
 
 OPTIONS = {"seed": 2, "max_tokens": 20, "temperature": 0.8}
 MESSAGES = [{"role": "user", "content": "the fox"}]
-
-
-def openai_client(pool):
-    return openai.OpenAI(base_url=f"{pool.url}/v1", api_key="none", max_retries=0)
-
-
-@pytest.fixture(scope="module")
-def api(pool):
-    with openai_client(pool) as client:
-        yield client
-
-
-def fetch(url, body=None):
-    try:
-        with urllib.request.urlopen(url, body) as response:
-            return response.status, response.read().decode()
-    except urllib.error.HTTPError as error:
-        with error:
-            return error.status, error.read().decode()
 
 
 def test_models(api):
@@ -108,12 +88,12 @@ def test_what_common_clients_send_is_accepted(body, pool):
         (b'{"prompt": ""}', 400, "empty"),
         (b'{"prompt": "\\ud800"}', 400, "JSON"),
         (b'{"prompt": [99999999999]}', 400, "prompt"),
-        (b'{"prompt": ["a", "b"]}', 400, "one prompt"),
+        (b'{"prompt": ["a", 1]}', 400, "a prompt is"),
         (b'{"prompt": "x", "temperature": "hot"}', 400, "temperature"),
         (b'{"prompt": "x", "temperature": NaN}', 400, "temperature"),
         (b'{"prompt": "x", "max_tokens": 5000, "stream": true}', 400, "context of 1024"),
         (b'{"prompt": "x", "logit_bias": {"99999999999": 1}}', 400, "logit_bias"),
-        (b'{"prompt": "x", "n": 2}', 400, "'n' is not supported"),
+        (b'{"prompt": "x", "suffix": "y"}', 400, "'suffix' is not supported"),
         (b'{"prompt": "x", "model": "other"}', 404, "unknown model 'other'"),
     ],
 )

@@ -1,6 +1,6 @@
 """Certificates from a private authority."""
 
-from cluster.lab.programs import run
+from support.programs import run
 
 _NEW_KEY = ("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-days", "7")
 

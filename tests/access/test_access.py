@@ -1,0 +1,205 @@
+"""Keys, certificates, the pool's secret, and what tenants cannot learn of each other."""
+
+import json
+import os
+import shutil
+import socket
+import ssl
+
+import grpc
+import openai
+import psutil
+import pytest
+import torch
+
+import specpool
+from specpool.cli.main import main
+from specpool.v1.transfer_pb2 import PullRequest
+from specpool.v1.transfer_pb2_grpc import KvTransferStub
+from specpool.v1.worker_pb2 import GetWorkerStatusRequest, ProposeRequest, VerifyRequest
+from specpool.v1.worker_pb2_grpc import DraftStub, TargetStub, WorkerStub
+from support import patches
+from support.tiny import prompt
+from support.waiting import wait_until
+from support.web import fetch, openai_client
+
+BODY = {"prompt": "x", "max_tokens": 1}
+
+
+@pytest.fixture
+def keys(tmp_path):
+    (folder := tmp_path / "keys").mkdir()
+    (folder / "red").write_bytes(b"\xef\xbb\xbfred-old\r\n\r\nred-new\r\n")
+    (folder / "blue").write_text("blue-key")
+    return folder
+
+
+def test_every_call_but_health_and_metrics_needs_a_key(tiny, deploy, keys):
+    pool = deploy(tiny(), f"--api-key-dir={keys}", "--api-key", "flag-key", api_key="red-old")
+    pool.add_target()
+    assert [fetch(f"{pool.ready().url}/{route}")[0] for route in ("health", "metrics")] == [200, 200]
+    for header in ("", "Bearer", "Bearer red", "Bearer red-old2", "Basic red-old", "Bearer \xe9", "red-old"):
+        for route in ("v1/completions", "v1/chat/completions", "tokenize", "detokenize", "v1/models", "v1/models/tiny"):
+            status, text = fetch(f"{pool.url}/{route}", None if "models" in route else b"{", {"Authorization": header})
+            assert (status, json.loads(text)["error"]["code"]) == (401, "invalid_api_key")
+    for key in (None, "wrong"):
+        with specpool.Client(pool.address, api_key=key) as client:
+            for call in (
+                client.status,
+                lambda: client.generate("x"),
+                lambda: client.tokenize("x"),
+                lambda: client.detokenize([1]),
+            ):
+                with pytest.raises(specpool.AuthenticationError):
+                    call()
+
+    def works(key):
+        return fetch(f"{pool.url}/v1/completions", BODY, {"Authorization": f"bearer {key}"})[0] == 200
+
+    assert all(map(works, ("red-old", "red-new", "blue-key", "flag-key")))
+    (keys / "blue").write_text("blue-next")
+    wait_until(lambda: works("blue-next"))
+    assert not works("blue-key")
+    (keys / "green").write_text("blue-next")
+    wait_until(lambda: "keeping the last good API keys" in pool.gateway.log)
+    assert works("blue-next")
+
+
+def test_revoking_the_last_key_locks_everyone_out(tiny, deploy, keys):
+    pool = deploy(tiny(), f"--api-key-dir={keys}", api_key="blue-key").ready()
+    for path in keys.iterdir():
+        path.unlink()
+    wait_until(lambda: fetch(f"{pool.url}/v1/models", None, {"Authorization": "Bearer blue-key"})[0] == 401)
+    assert fetch(f"{pool.url}/v1/models")[0] == 401
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--api-key=", "printable ASCII"),
+        ("--api-key-dir={folder}", "has no API key"),
+        ("--api-key-dir={folder}/none", "cannot read"),
+        ("--api-key-dir=", "cannot be empty"),
+        ("--tls-cert=a", "go together"),
+        ("--tls-cert= --tls-key=", "cannot be empty"),
+        ("--tls-cert={tls}/server.crt --tls-key={tls}/renewed.key", "cannot use"),
+    ],
+)
+def test_a_gateway_never_starts_less_guarded_than_was_meant(flag, cause, tiny, pool, tmp_path, certificates):
+    flags = flag.format(folder=tmp_path, tls=certificates).split()
+    command = pool.start("gateway", tiny(), "--http-port=0", "--grpc-port=0", *flags)
+    assert command.wait() in (1, 2)
+    assert cause in command.log
+
+
+def test_both_protocols_speak_tls_and_take_up_a_renewed_certificate(tiny, deploy, certificates, tmp_path, capsys):
+    def install(name):
+        for kind in ("crt", "key"):
+            shutil.copy(certificates / f"{name}.{kind}", tmp_path / f"tls.{kind}")
+
+    install("server")
+    authority, flags = certificates / "ca.crt", (f"--tls-cert={tmp_path}/tls.crt", f"--tls-key={tmp_path}/tls.key")
+    pool, trust = (
+        deploy(tiny(), *flags, "--api-key=k", ca_file=authority, api_key="k"),
+        ssl.create_default_context(cafile=authority),
+    )
+    pool.add_target()
+    text = pool.ready().client.generate("x", seed=1, max_tokens=9).text
+    with openai_client(pool, "k", http_client=openai.DefaultHttpxClient(verify=trust)) as api:
+        assert api.completions.create(model="tiny", prompt="x", seed=1, max_tokens=9).choices[0].text == text
+    assert main(["status", f"--address={pool.address}", f"--ca-file={authority}", "--api-key=k"]) == 0
+    assert "tiny: ready" in capsys.readouterr().out
+    for address, options in (
+        (pool.address.removeprefix("grpcs://"), {}),
+        (pool.address, {}),
+        (pool.address, {"ca_file": authority, "server_name": "another"}),
+    ):
+        with specpool.Client(address, api_key="k", **options) as client, pytest.raises(specpool.UnavailableError):
+            client.status()
+    with pytest.raises(OSError):
+        fetch(pool.url.replace("https", "http") + "/health")
+
+    def name_at(port):
+        trust.set_alpn_protocols(["h2", "http/1.1"])
+        with trust.wrap_socket(socket.create_connection(("127.0.0.1", port)), server_hostname="127.0.0.1") as own:
+            return own.getpeercert()["subject"][0][0][1]
+
+    install("renewed")
+    wait_until(lambda: list(map(name_at, pool.gateway.ports)) == ["renewed"] * 2)
+
+
+@pytest.mark.parametrize("metadata", [(), (("authorization", "Bearer wrong"),)])
+def test_workers_answer_nobody_without_the_pools_secret(metadata, pool):
+    for worker in pool.workers():
+        with grpc.insecure_channel(worker.address) as channel:
+            calls = [(WorkerStub(channel).GetWorkerStatus, GetWorkerStatusRequest())]
+            calls += [(TargetStub(channel).Verify, VerifyRequest()), (DraftStub(channel).Propose, ProposeRequest())]
+            calls += [(KvTransferStub(channel).Pull, iter([PullRequest(holder_id=worker.id)]))]
+            for call, request in calls:
+                with pytest.raises(grpc.RpcError) as caught:
+                    list(call(request, metadata=metadata))
+                assert caught.value.code() is grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_kv_moves_only_between_workers_with_one_secret_and_only_over_loopback(tiny, deploy):
+    moving = patches.all_of(patches.restless, patches.always_pull)
+    for secrets, moves in ((("a", "a"), True), (("a", "b"), False)):
+        pool = deploy(tiny())
+        workers = [
+            pool.add_target(patch=patches.all_of(moving, patches.environment(SPECPOOL_POOL_SECRET=each)))
+            for each in secrets
+        ]
+        assert len(pool.ready().client.generate(prompt(70), max_tokens=9, ignore_eos=True).token_ids) == 9
+        wait_until(pool.is_idle)
+        assert (pool.total("kv_blocks_received") > 0, "needs the pool's secret" in pool.logs()) == (moves, not moves)
+        sockets = [each for own in (pool.gateway, *workers) for each in psutil.Process(own.pid).net_connections("inet")]
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+
+
+def test_a_worker_does_not_listen_beyond_loopback_without_a_secret(tiny, pool):
+    command = pool.start("target", tiny(), "--host=0.0.0.0", patch=patches.environment(SPECPOOL_POOL_SECRET=""))
+    assert command.wait() == 1
+    assert "set SPECPOOL_POOL_SECRET" in command.log
+
+
+def test_neither_cached_kv_nor_lookups_cross_tenants_or_salts(deploy, keys):
+    pool = deploy("emulated:rtx4090-qwen3,slowdown=0.01", f"--api-key-dir={keys}", api_key="red-old")
+    pool.add_target("--speculation=auto", patch=patches.priced(4000, 4000, 30_000))
+
+    def profits(key, **options):
+        with specpool.Client(pool.address, api_key=key) as client:
+            answer = client.generate([9] * 40, seed=1, max_tokens=100, **options)
+        return answer.usage.cached_tokens > 0, answer.speculation.rounds < 50
+
+    pool.ready()
+    assert profits("red-old") == profits("blue-key") == profits("red-old", cache_salt="a") == (False, False)
+    assert profits("red-new") == profits("blue-key") == profits("red-new", cache_salt="a") == (True, True)
+
+
+class Trap:
+    def __init__(self, path):
+        self._path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self._path),)
+
+
+def test_neither_a_pickle_nor_code_in_a_models_folder_is_run(tiny, deploy, pool, tmp_path):
+    folder, sprung = shutil.copytree(tiny("gpt2"), tmp_path / "model"), tmp_path / "sprung"
+    (folder / "custom.py").write_text(f"import os; os.mkdir({str(sprung)!r})")
+    for name, classes in {
+        "config": ("AutoConfig", "AutoModelForCausalLM"),
+        "tokenizer_config": ("AutoTokenizer",),
+    }.items():
+        own = {kind: ["custom.Own"] * 2 if "Tok" in kind else "custom.Own" for kind in classes}
+        (path := folder / f"{name}.json").write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": own}))
+    torch.save({"weights": Trap(sprung)}, folder / "pytorch_model.bin")
+    own = deploy(folder)
+    own.add_target()
+    assert own.ready().client.generate("x", max_tokens=1).usage.completion_tokens == 1
+
+    (folder / "model.safetensors").unlink()
+    command = pool.start("target", folder)
+    assert command.wait() == 1
+    assert "only safetensors" in command.log
+    assert not sprung.exists()

@@ -1,0 +1,178 @@
+"""Overload, deadlines, slow readers, priorities and fair shares."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import socket
+from collections import Counter
+
+import aiohttp
+import pytest
+
+import specpool
+from specpool import limits
+from specpool.gateway.dispatch import MOST_UNREAD
+from support import patches
+from support.waiting import wait_until
+from support.web import fetch, metrics
+
+DEVICE = "emulated:rtx4090-qwen3"
+QUICK = f"{DEVICE},slowdown=0.01"
+QUESTION = {"role": "user", "content": ""}
+
+
+def test_ten_times_the_load_that_fits_is_refused_with_retry_after_while_the_rest_waits(deploy, tmp_path):
+    pool = deploy(QUICK, "--max-requests=20")
+    pool.add_target(patch=patches.held_while(gate := tmp_path / "gate"))
+    pool.ready()
+    gate.touch()
+
+    async def flood():
+        async def ask(session):
+            async with session.post(f"{pool.url}/v1/completions", json={"prompt": "x", "max_tokens": 5}) as reply:
+                return reply.status, reply.headers.get("Retry-After")
+
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            replies = asyncio.as_completed([ask(session) for _ in range(200)])
+            refused = [await next(replies) for _ in range(180)]  # before any token has been made
+            await asyncio.to_thread(wait_until, lambda: pool.client.status().requests == 20)
+            gate.unlink()
+            return Counter(refused), Counter([await reply for reply in replies])
+
+    assert asyncio.run(flood()) == ({(429, "1"): 180}, {(200, None): 20})
+    with pytest.raises(specpool.InvalidRequestError, match="at most 20 answers"):
+        pool.client.generate("x", n=21)
+    assert len(pool.client.generate("x", n=20, max_tokens=1).choices) == 20
+
+
+def test_an_http_deadline_reaches_the_workers(deploy):
+    pool = deploy(DEVICE)
+    pool.add_target()
+    body = {"prompt": "x", "max_tokens": 9000, "timeout_s": 0.5}
+    assert fetch(f"{pool.ready().url}/v1/completions", body)[0] == 504
+    status, events = fetch(f"{pool.url}/v1/completions", body | {"stream": True, "timeout_s": 2})
+    assert (status, "within timeout_s" in events.split("\n\n")[-3]) == (200, True)
+    wait_until(pool.is_idle)
+
+
+def stalled_reader(pool, body):
+    connection = http.client.HTTPConnection(pool.url.removeprefix("http://"))
+    connection.sock = socket.socket()
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.sock.connect(("127.0.0.1", pool.gateway.ports[1]))
+    connection.request("POST", "/v1/chat/completions", json.dumps(body))
+    return contextlib.closing(connection)
+
+
+WORDY = {"messages": [QUESTION], "seed": 1, "stream": True, "logprobs": True, "top_logprobs": 20, "max_tokens": 4500}
+
+
+def test_a_reader_that_stalls_leaves_the_pool_and_later_gets_everything(deploy):
+    pool = deploy(QUICK)
+    pool.add_target("--speculation=off", "--max-active-requests=1")
+    with stalled_reader(pool.ready(), WORDY) as connection:
+        wait_until(lambda: pool.total("rounds") > MOST_UNREAD and pool.is_idle())
+        assert pool.total("finished_requests") == 0
+        text = pool.client.chat([QUESTION], seed=1, max_tokens=WORDY["max_tokens"]).text
+        events = connection.getresponse().read().split(b"\n\n")[:-2]
+    assert "".join(json.loads(event[6:])["choices"][0]["delta"]["content"] for event in events) == text
+
+
+def test_a_reader_that_never_comes_back_is_dropped(deploy):
+    pool = deploy(QUICK, "--reader-timeout=0.5", "--max-requests=2", resume_s=0)
+    pool.add_target("--speculation=off")
+    stream = pool.ready().client.chat_stream([QUESTION], logprobs=20, max_tokens=32_000)
+    with stalled_reader(pool, WORDY | {"max_tokens": 32_000}) as connection:
+        wait_until(lambda: metrics(pool.url)["errors_total:cancelled"] == 2, 120)
+        assert len(pool.client.generate("x", n=2, max_tokens=1).choices) == 2
+        with pytest.raises((ConnectionError, http.client.IncompleteRead)):
+            connection.getresponse().read()
+    with pytest.raises(specpool.UnavailableError, match="--reader-timeout"):
+        stream.result()
+
+
+def order_of_service(pool, gate, requests):
+    """Queues (label, key, options) one by one while the target is held, and lists the labels as they were served."""
+
+    async def run():
+        order, clients = [], {key: specpool.AsyncClient(pool.address, api_key=key) for _, key, _ in requests}
+
+        async def ask(label, key, options):
+            await clients[key].generate("x", max_tokens=3, **options)
+            order.append(label)
+
+        tasks = []
+        gate.touch()
+        for count, request in enumerate(requests, 1):
+            tasks.append(asyncio.create_task(ask(*request)))
+            await asyncio.to_thread(
+                wait_until, lambda: (s := pool.client.status()).requests == count > s.waiting_requests
+            )
+        gate.unlink()
+        await asyncio.gather(*tasks)
+        await asyncio.gather(*(client.close() for client in clients.values()))
+        return "".join(order)
+
+    return asyncio.run(run())
+
+
+def test_priorities_go_first_and_tenants_take_turns(deploy, tmp_path):
+    pool = deploy(DEVICE, "--api-key", "a", "b", "c", "--urgent-tenant=key-3", api_key="a")
+    pool.add_target("--max-active-requests=1", patch=patches.held_while(gate := tmp_path / "gate"))
+    requests = [("0", "a", {}), ("z", "b", {"priority": 5}), *((label, "a", {}) for label in "123456")]
+    requests += [("x", "b", {}), ("y", "b", {}), ("!", "c", {"priority": -1})]
+    order = order_of_service(pool.ready(), gate, requests)
+    assert (order[:2], set(order[2:4]), set(order[4:6]), order[6:]) == ("0!", {"1", "x"}, {"2", "y"}, "3456z")
+    with pytest.raises(specpool.InvalidRequestError, match="--urgent-tenant"):
+        pool.client.generate("x", priority=-1)
+    wait_until(pool.is_idle)
+
+
+def test_one_tenant_cannot_take_every_seat(deploy):
+    pool = deploy(DEVICE, "--api-key", "a", "b", "--max-requests=10", api_key="a")
+    pool.add_target()
+    streams = [pool.ready().client.generate_stream("x") for _ in range(8)]
+    for stream in streams:
+        next(stream)
+    with pytest.raises(specpool.OverloadedError, match="this tenant has its share"):
+        pool.client.generate("x")
+    with specpool.Client(pool.address, api_key="b") as other:
+        assert other.generate("x", max_tokens=1).usage.completion_tokens == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"messages": [QUESTION] * (limits.MAX_MESSAGES + 1)}, "the limit is 16384"),
+        ({"messages": [QUESTION], "tools": [{}] * (limits.MAX_TOOLS + 1)}, "the limit is 1024"),
+        ({"messages": [QUESTION], "chat_template_kwargs": {"a": json.loads("[" * 140 + "]" * 140)}}, "nested"),
+        ({"prompt": ["x"] * 600, "n": 2}, "the limit is 1024"),
+        ({"prompt": "x", "stop": ["x"] * 65}, "at most 64"),
+        ({"prompt": "x", "stop_token_ids": [1] * 1025}, "at most 1024"),
+        ({"prompt": "x", "cache_salt": "x" * 1025}, "at most 1024"),
+        ({"prompt": "x" * (1 << 23)}, "characters cannot fit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_limit_is_named(body, cause, pool):
+    status, text = fetch(f"{pool.url}/v1/{'chat/' * ('messages' in body)}completions", body)
+    assert (status, cause in text) == (400, True)
+
+
+def test_a_body_that_is_too_large_is_refused_before_it_is_sent(pool):
+    with contextlib.closing(http.client.HTTPConnection(pool.url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/v1/completions", None, {"Content-Length": limits.MAX_BODY_BYTES + 1})
+        assert "too large" in connection.getresponse().read().decode()
+
+
+def test_a_huge_prompt_that_is_being_tokenized_holds_up_neither_streams_nor_new_requests(deploy, tmp_path):
+    pool = deploy(QUICK, patch=patches.long_texts_held_while(gate := tmp_path / "gate"))
+    pool.add_target()
+    gate.touch()
+    huge = pool.ready().client.generate_stream("中" * 30_000)
+    wait_until(lambda: "holding a text" in pool.gateway.log)
+    assert pool.client.generate("x", max_tokens=50, timeout_s=30).usage.completion_tokens == 50
+    gate.unlink()
+    with pytest.raises(specpool.InvalidRequestError, match="too long"):
+        huge.result()

@@ -1,0 +1,179 @@
+"""Structured output under speculation."""
+
+import json
+import re
+from typing import Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+import specpool
+from api.templates import QUESTION
+from support import patches
+from support.tiny import prompt
+from support.waiting import wait_until
+from support.web import metrics
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+NAME = {"type": "string", "maxLength": 8}
+SCHEMAS = [
+    record(name=NAME, age={"type": "integer", "minimum": 0, "maximum": 120}, alive={"type": "boolean"}),
+    {"type": "array", "minItems": 2, "maxItems": 4, "items": {"enum": ["the quick fox", "中文", None, 1.5]}},
+    record(day={"type": "string", "format": "date"}, code={"type": "string", "pattern": "^[A-Z]{2}-\\d{3}$"}),
+    record(owner={"$ref": "#/$defs/person"}, other={"anyOf": [{"$ref": "#/$defs/person"}, {"type": "null"}]})
+    | {"$defs": {"person": record(name=NAME)}},
+]
+STYLES = [{"temperature": 0}, {}, {"top_k": 9, "top_p": 0.9}, {"frequency_penalty": 0.7}, {"min_p": 0.1, "logprobs": 1}]
+REQUESTS = [(prompt(3 + i % 40, i), {"seed": i, "json_schema": SCHEMAS[i % 4], **STYLES[i % 5]}) for i in range(200)]
+ROOMY, QUICK = patches.priced(4000, 4000, 30_000), patches.priced(20, 20, 100)
+
+
+def essence(answers):
+    return [(answer.token_ids, answer.text, answer.logprobs, answer.finish_reason) for answer in answers]
+
+
+@pytest.fixture(scope="module")
+def plain(pool):
+    return essence(pool.together([(tokens, options | {"speculation": "off"}) for tokens, options in REQUESTS]))
+
+
+@pytest.mark.parametrize("speculation", ["auto", 5])
+def test_200_answers_under_speculation_are_valid_and_equal_their_plain_twins(speculation, tiny, deploy, plain):
+    pool = deploy(tiny())
+    pool.add_target(f"--speculation={speculation}", "--max-batch-tokens=1024", patch=ROOMY)
+    pool.add_draft(tiny.draft(), patch=QUICK)
+    answers = pool.ready().together(REQUESTS)
+    for answer, (_, options) in zip(answers, REQUESTS, strict=True):
+        jsonschema.validate(json.loads(answer.text), options["json_schema"])
+    assert essence(answers) == plain
+    wait_until(pool.is_idle)
+    assert pool.total("accepted_tokens") > pool.total("accepted_forced_tokens") > 1000
+
+
+def test_the_grammar_survives_a_change_of_worker_after_every_round(tiny, deploy, plain):
+    pool = deploy(tiny())
+    for _ in range(2):
+        pool.add_target(patch=patches.restless)
+        pool.add_draft(tiny.draft(), patch=patches.restless)
+    assert essence(pool.ready().together(REQUESTS[:12])) == plain[:12]
+    assert all(worker.rounds > 12 for worker in pool.workers("target"))
+
+
+def test_the_gpu_path_follows_a_grammar_and_scores_a_prompt(tiny, deploy):
+    flags = ("--dtype=float32", "--max-model-len=192", "--max-batch-tokens=64", "--max-batch-size=4")
+    results = []
+    for kernels in ("auto", "twins"):
+        pool = deploy(tiny())
+        pool.add_target(*flags, f"--kernels={kernels}")
+        pool.add_draft(tiny(), *flags, f"--kernels={kernels}", "--quantization=none")
+        answers = pool.ready().together([*REQUESTS[:5], (prompt(9), {"seed": 1, "max_tokens": 20})])
+        assert all(a.speculation.drafted_tokens - a.speculation.accepted_tokens <= 4 for a in answers), "drafts strayed"
+        scored = pool.client.generate(prompt(100), echo=True, logprobs=0, max_tokens=0).prompt_logprobs[1:]
+        results.append(([a.token_ids for a in answers], [e.chosen.logprob for e in (*scored, *answers[4].logprobs)]))
+    assert results[0][0] == results[1][0]
+    assert results[0][1] == pytest.approx(results[1][1], abs=1e-3)
+
+
+def test_forced_tokens_cost_no_draft_pass(tiny, deploy):
+    regex, pool = "(A0123456789[xy]){6}", deploy(tiny())
+    pool.add_target("--speculation=12")
+    alone = pool.ready().client.generate("x", regex=regex, seed=1)
+    assert re.fullmatch(regex, alone.text)
+    assert (len(alone.token_ids), alone.speculation.rounds) == (72, 6)
+    assert wait_until(lambda: metrics(pool.workers()[0].metrics_address)["accepted_by_source_total:grammar"] == 66)
+
+    draft = pool.add_draft(tiny(), "--quantization=none", patch=patches.log_passes)
+    drafted = pool.ready().client.generate("x", regex=regex, seed=1, speculation=16)
+    assert (drafted.text, drafted.speculation.rounds) == (alone.text, 5)
+    assert 4 <= draft.log.count("a pass of") < pool.total("drafted_tokens", "draft") / 4
+
+
+def test_a_draft_that_breaks_the_grammar_is_only_a_hint(tiny, deploy, plain):
+    pool = deploy(tiny())
+    pool.add_target()
+    pool.add_draft(tiny(), patch=patches.no_grammars)
+    answers = pool.ready().together(REQUESTS[:20])
+    assert essence(answers) == plain[:20]
+    assert pool.total("accepted_tokens") < pool.total("drafted_tokens", "target") / 1.5
+
+
+def test_every_way_of_asking(api, pool):
+    class Pet(pydantic.BaseModel):
+        kind: Literal["cat", "dog"]
+        tame: bool
+
+    def ask(**body):
+        return api.chat.completions.create(
+            model="tiny", messages=QUESTION, seed=1, max_tokens=300, extra_body=body
+        ).choices[0]
+
+    parsed = api.chat.completions.parse(model="tiny", messages=QUESTION, response_format=Pet).choices[0]
+    assert isinstance(parsed.message.parsed, Pet)
+    assert parsed.finish_reason == "stop"
+    closing = {str(pool.client.tokenize(text)[0]): 8 for text in '"}'}
+    assert isinstance(
+        json.loads(ask(response_format={"type": "json_object"}, logit_bias=closing).message.content), dict
+    )
+    choices = ['a "b" \\', "中 | /x/\n", "\x7f\x00"]
+    shapes = {"json": SCHEMAS[0], "regex": "\\d{3}/\n[a-c]{2}", "choice": choices}
+    texts = {name: ask(structured_outputs={name: value}).message.content for name, value in shapes.items()}
+    assert texts == {name: ask(**{f"guided_{name}": value}).message.content for name, value in shapes.items()}
+    jsonschema.validate(json.loads(texts["json"]), SCHEMAS[0])
+    assert re.fullmatch(shapes["regex"], texts["regex"])
+    assert texts["choice"] in choices
+    assert {
+        each.text for each in pool.client.chat(QUESTION, choice=choices, n=64, temperature=9, seed=1).choices
+    } == set(choices)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"regex": "("}, "unclosed group"),
+        ({"regex": "a/\nstart: /b"}, None),
+        ({"regex": ""}, "regex cannot be empty"),
+        ({"regex": "((a{1000}){1000}){1000}"}, "too costly|cannot be used"),
+        ({"choice": []}, "choice cannot be empty"),
+        ({"json_schema": "{"}, "not valid JSON"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json_schema": {"$ref": "#"}}, "no text matches"),
+        ({"json_schema": {"type": "string", "minLength": 3, "maxLength": 2}}, "Unsatisfiable"),
+        (
+            {
+                "json_schema": {
+                    "allOf": [
+                        {"anyOf": [record(**{f"a{i}{j}": NAME}) | {"additionalProperties": True} for j in range(6)]}
+                        for i in range(12)
+                    ]
+                }
+            },
+            "too large",
+        ),
+        ({"json_schema": '{"a":' * 150 + "1" + "}" * 150}, "nested"),
+        ({"json_schema": {"description": "x" * (1 << 20)}}, "at most 1048576 bytes"),
+        ({"regex": "a", "choice": ["a"]}, "only one"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_a_costly_or_invalid_grammar_is_refused_by_the_gateway(options, cause, pool):
+    if cause is None:  # it stays one regular expression
+        assert pool.client.generate("x", **options).text == options["regex"]
+        return
+    admitted = metrics(pool.url)["requests_total"]
+    with pytest.raises(specpool.InvalidRequestError, match=cause):
+        pool.client.generate("x", **options)
+    assert metrics(pool.url)["requests_total"] == admitted
+
+
+def test_a_grammar_that_turns_costly_later_fails_alone(pool):
+    neighbour = pool.client.generate_stream("x", max_tokens=300, ignore_eos=True)
+    with pytest.raises(specpool.InvalidRequestError, match=r"too costly|cannot go on"):
+        pool.client.generate("x", regex="[xy]{3}((a{1000}){1000}){1000}")
+    assert len(neighbour.result().token_ids) == 300

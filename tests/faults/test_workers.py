@@ -1,0 +1,204 @@
+"""A request ends with the same text whatever fails under it, and leaves nothing behind."""
+
+import os
+import signal
+
+import pytest
+
+import specpool
+from faults.streams import OPTIONS, PROMPT, assert_unharmed, holder, slow_pool, under_way
+from support import patches
+from support.proxy import Proxy
+from support.tiny import prompt
+from support.waiting import wait_until
+
+
+@pytest.mark.parametrize("role", ["target", "draft"])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_dead_workers_request_goes_on_elsewhere(role, number, tiny, deploy, expected):
+    pool = slow_pool(deploy, tiny, **{f"{role}s": 2})
+    stream = under_way(pool)
+    victim = holder(pool, role)
+    os.kill(victim.pid, number)
+    assert_unharmed(pool, stream, expected)
+    assert victim.id not in [worker.id for worker in pool.workers()]
+    assert pool.command_of(victim).wait() == (0 if number == signal.SIGTERM else -number)
+
+
+@pytest.mark.parametrize("role", ["target", "draft"])
+def test_a_worker_that_wakes_after_losing_its_lease_does_no_harm(role, tiny, deploy, expected):
+    pool = slow_pool(deploy, tiny, **{f"{role}s": 2})
+    stream = under_way(pool)
+    sleeper = holder(pool, role)
+    os.kill(sleeper.pid, signal.SIGSTOP)
+    wait_until(lambda: len(pool.workers(role)) == 1)
+    os.kill(sleeper.pid, signal.SIGCONT)
+    assert_unharmed(pool, stream, expected)
+    wait_until(lambda: len(pool.workers(role)) == 2)
+
+
+@pytest.mark.parametrize("role", ["target", "draft"])
+def test_a_worker_that_is_cut_off_from_redis_loses_its_request_and_joins_again(role, tiny, deploy, expected):
+    pool = slow_pool(deploy, tiny, **{f"{role}s": 0})
+    with Proxy(pool.redis.path) as proxy:
+        add = (
+            pool.add_target if role == "target" else lambda *flags, **more: pool.add_draft(tiny.draft(), *flags, **more)
+        )
+        add(f"--redis-url={proxy.url}", patch=patches.slow_passes)
+        stream = under_way(pool.ready())
+        stranded = holder(pool, role)
+        proxy.cut()
+        add()
+        wait_until(lambda: [worker.id == stranded.id for worker in pool.workers(role)] == [False])
+        assert_unharmed(pool, stream, expected)
+        proxy.heal()
+        wait_until(lambda: len(pool.workers(role)) == 2)
+        wait_until(pool.is_idle)
+
+
+def test_a_stream_does_not_wait_for_a_dead_drafts_lease(tiny, deploy, expected):
+    pool = slow_pool(deploy, tiny)
+    stream = under_way(pool)
+    draft = holder(pool, "draft")
+    os.kill(draft.pid, signal.SIGSTOP)
+    # Only the test keeps the draft in the pool now, so it never leaves.
+    for _ in stream:
+        pool.redis.client.zadd(
+            f"{pool.prefix}leases:all", {draft.id: 1000 * pool.redis.client.time()[0] + 5000}, xx=True
+        )
+    assert stream.result().token_ids == expected.token_ids
+    assert draft.id in [worker.id for worker in pool.workers()]
+    assert pool.total("late_drafts") > 20
+
+
+def test_a_prefill_that_outlasts_the_lease_is_not_taken_for_a_death(tiny, deploy, expected):
+    pool = deploy(tiny())
+    for _ in range(2):
+        pool.add_target(patch=patches.all_of(patches.slow_prompts(4), patches.pinned))
+    assert pool.ready().client.generate(PROMPT, **OPTIONS).token_ids == expected.token_ids
+    assert sorted(worker.prefill_tokens for worker in pool.workers()) == [0, len(PROMPT)]
+    assert "no longer lists" not in pool.logs()
+
+
+def test_a_target_dies_under_penalties_a_grammar_and_a_half_matched_stop(tiny, deploy):
+    pool = slow_pool(deploy, tiny, targets=2)
+    options = {"regex": "[a-m]{40}STO[a-m]{60}STOP[a-m]{20}", "seed": 3, "frequency_penalty": 0.5, "speculation": 1}
+    whole = pool.client.generate(PROMPT, **options).text
+    options["stop"] = [whole[25:100] + "!", "STOP"]
+    stream, pieces = pool.client.generate_stream(PROMPT, **options), []
+    while len(pieces) < 3 or len("".join(pieces)) < 25 or any(pieces[-3:]):  # until the stop is being held back
+        pieces.append(next(stream).text)
+    pool.command_of(holder(pool, "target")).kill()
+    assert stream.result().text == whole[:103]
+    assert pool.total("rounds", "target") > 0
+
+
+def test_clocks_that_differ_by_hours_change_nothing(tiny, deploy, expected):
+    pool = deploy(tiny(), patch=patches.clock_off_by(-7200))
+    for offset_s in (3600, -86_400):
+        pool.add_target(patch=patches.all_of(patches.slow_passes, patches.clock_off_by(offset_s)))
+    pool.add_draft(tiny.draft(), patch=patches.clock_off_by(9e8))
+    stream = under_way(pool.ready())
+    pool.command_of(holder(pool, "target")).kill()
+    assert_unharmed(pool, stream, expected)
+    assert stream.result().speculation.accepted_tokens > 0
+
+
+def test_a_target_with_other_weights_never_continues_an_answer(tiny, deploy):
+    pool = slow_pool(deploy, tiny, drafts=0)
+    stream = under_way(pool)
+    os.kill(holder(pool, "target").pid, signal.SIGINT)
+    wait_until(lambda: not pool.workers())
+    pool.add_target(model=tiny.draft())
+    with pytest.raises(specpool.UnavailableError, match="no answer mixes two"):
+        stream.result()
+    assert len(pool.ready().client.generate(PROMPT, max_tokens=5, ignore_eos=True).token_ids) == 5
+
+
+def test_members_of_another_protocol_version_keep_to_themselves(tiny, deploy, expected):
+    pool = slow_pool(deploy, tiny, drafts=0)
+    gateway = pool.add_gateway(patch=patches.next_protocol)
+    later = pool.start("target", tiny(), "--threads=1", patch=patches.next_protocol)
+    with specpool.Client(gateway.address) as client:
+        wait_until(lambda: "listening" in gateway.log and client.status().ready)
+        assert pool.client.generate(PROMPT, **OPTIONS).token_ids == expected.token_ids
+        (theirs,), (ours,) = client.status().workers, pool.workers()
+    assert (theirs.pid, theirs.rounds) == (later.pid, 0)
+    assert theirs.kv_id != ours.kv_id
+
+
+def test_both_pools_go_to_zero_and_come_back(tiny, deploy, expected):
+    pool = slow_pool(deploy, tiny)
+    for worker in pool.workers():
+        os.kill(worker.pid, signal.SIGTERM)
+    wait_until(lambda: not pool.workers())
+    pool.add_target()
+    assert pool.client.generate(PROMPT, **OPTIONS).speculation.accepted_tokens == 0
+    pool.add_draft(tiny.draft())
+    answer = pool.ready().client.generate(PROMPT, **OPTIONS)
+    assert answer.token_ids == expected.token_ids
+    assert answer.speculation.accepted_tokens > 0
+
+
+def test_a_frozen_draft_on_the_same_device_does_not_stall_the_target(tiny, deploy, expected):
+    pool = deploy(tiny())
+    pool.add_target("--shared-device=cpu", "--draft-wait=0.2")
+    draft = pool.add_draft(tiny.draft(), "--shared-device=cpu", patch=patches.slow_passes)
+    stream = under_way(pool.ready())
+    os.kill(draft.pid, signal.SIGSTOP)
+    assert_unharmed(pool, stream, expected)
+
+
+def test_a_request_waits_for_a_new_target_when_the_last_one_dies(tiny, deploy, expected):
+    pool = slow_pool(deploy, tiny)
+    stream = under_way(pool)
+    pool.command_of(holder(pool, "target")).kill()
+    wait_until(lambda: not pool.client.status().ready)
+    pool.add_target()
+    assert_unharmed(pool, stream, expected)
+
+
+def test_a_request_fails_clearly_when_no_target_comes_back(tiny, deploy):
+    pool = slow_pool(deploy, tiny, "--outage-timeout=0.5", drafts=0)
+    stream = under_way(pool)
+    os.kill(holder(pool, "target").pid, signal.SIGINT)
+    with pytest.raises(specpool.UnavailableError, match="no target worker is live"):
+        stream.result()
+    with pytest.raises(specpool.UnavailableError, match="no target worker is live"):
+        pool.client.generate(PROMPT)
+
+
+def test_hanging_up_at_any_stage_frees_everything(tiny, deploy):
+    pool = deploy(tiny())
+    pool.add_target("--max-active-requests=2", "--max-batch-tokens=8", patch=patches.slow_passes)
+    pool.add_draft(tiny.draft())
+    decoding = pool.ready().client.generate_stream(prompt(4), ignore_eos=True)
+    next(decoding)
+    prefilling, queued = (pool.client.generate_stream(prompt(900, seed), ignore_eos=True) for seed in (1, 2))
+    wait_until(lambda: pool.total("active_requests", "target") == 2)
+    for stream in (queued, prefilling, decoding):
+        stream.cancel()
+    wait_until(pool.is_idle)
+    assert pool.total("rounds", "target") < 200
+
+
+def test_a_target_with_other_weights_cannot_join_the_pool(tiny, deploy):
+    pool = slow_pool(deploy, tiny, drafts=0)
+    stranger = pool.start("target", tiny.draft())
+    assert stranger.wait() == 1
+    assert f"already serves {tiny()}" in stranger.log
+    assert len(pool.workers()) == 1
+
+
+def test_a_draft_that_is_always_late_is_waited_for_only_once(tiny, deploy, expected):
+    pool = deploy(tiny())
+    pool.add_target("--draft-wait=0.03", patch=patches.slow_passes)
+    pool.add_draft(tiny(), "--quantization=none", patch=patches.slow_passes)
+    stream = pool.ready().client.generate_stream(PROMPT, **OPTIONS, speculation=8)
+    for _ in range(10):
+        next(stream)
+    (key,) = pool.redis.client.keys(f"{pool.prefix}request:*")
+    for _ in range(30):
+        next(stream)
+        assert b"awaits_draft" not in (pool.redis.client.get(key) or b"")
+    assert_unharmed(pool, stream, expected)

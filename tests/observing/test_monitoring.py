@@ -1,0 +1,176 @@
+"""Metrics as a real Prometheus sees them, and the chart's dashboard and alerts on top."""
+
+import json
+import re
+import subprocess
+import urllib.parse
+
+import pytest
+
+from specpool.host.ports import free_port
+from specpool_operator import metrics as operator_metrics
+from support import patches
+from support.chart import ROOT, monitored_release
+from support.deployment import Command, Deployment
+from support.programs import conda
+from support.tiny import prompt
+from support.waiting import wait_until
+from support.web import fetch, metrics
+
+OPERATOR = "specpool_autoscaler_"
+
+
+@pytest.fixture(scope="module")
+def chart():
+    return monitored_release()
+
+
+@pytest.fixture(scope="module")
+def watched(tiny, redis_server, tmp_path_factory):
+    """Two of each role, with a Prometheus that labels them as the PodMonitor does."""
+    folder, port = tmp_path_factory.mktemp("watched"), free_port()
+    with Deployment(redis_server, folder, tiny()) as pool:
+        other = pool.add_gateway()
+        for _ in range(2):
+            pool.add_target()
+            pool.add_draft(tiny.draft())
+        wait_until(lambda: pool.ready() and "listening" in other.log and fetch(f"{other.url}/health")[0] == 200)
+        pool.other, pool.scraped = other, [worker.metrics_address for worker in pool.workers()]
+        pool.scraped += [each.url.removeprefix("http://") for each in (pool, other)]
+        targets = [{"targets": pool.scraped, "labels": {"namespace": "ns", "release": "llm"}}]
+        job = {"job_name": "pool", "scrape_interval": "500ms", "static_configs": targets}
+        (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+        command = [conda("prometheus") / "prometheus", f"--web.listen-address=127.0.0.1:{port}", "--log.level=error"]
+
+        def query(text):
+            status, reply = fetch(
+                f"http://127.0.0.1:{port}/api/v1/query", urllib.parse.urlencode({"query": text}).encode()
+            )
+            assert status == 200, reply
+            return [float(row["value"][1]) for row in json.loads(reply)["data"]["result"]]
+
+        with subprocess.Popen(command, cwd=folder) as process:
+            try:
+                wait_until(lambda: _is_up(port) and query("count(up == 1)") == [6])
+                pool.query = query
+                yield pool
+            finally:
+                process.kill()
+
+
+def _is_up(port):
+    try:
+        return fetch(f"http://127.0.0.1:{port}/-/ready")[0] == 200
+    except OSError:
+        return False
+
+
+def test_sums_over_replicas_equal_what_the_clients_saw(watched):
+    body = {"prompt": prompt(40), "max_tokens": 30, "ignore_eos": True, "include_speculation": True}
+    replies = [
+        json.loads(fetch(f"{each.url}/v1/completions", body | {"n": n})[1])
+        for each in (watched, watched.other)
+        for n in (1, 5)
+    ]
+    assert fetch(f"{watched.url}/v1/completions", b"{")[0] == 400
+    figures = [choice["speculation"] for reply in replies for choice in reply["choices"]]
+    drafted, accepted, rounds = (
+        sum(each[name] for each in figures) for name in ("drafted_tokens", "accepted_tokens", "rounds")
+    )
+    expected = {
+        "specpool_requests_total": 4,
+        'specpool_answers_total{finish_reason="length"}': 12,
+        'specpool_errors_total{error_type="invalid_argument"}': 1,
+        "specpool_prompt_tokens_total": 160,
+        "specpool_cached_prompt_tokens_total": sum(
+            each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in replies
+        ),
+        "specpool_completion_tokens_total": 360,
+        "specpool_generated_tokens_total": 360,
+        "specpool_drafted_by_position_total": drafted,
+        'specpool_drafted_by_source_total{source="model"}': drafted,
+        "specpool_accepted_by_position_total": accepted,
+        "specpool_accepted_by_source_total": accepted,
+        'specpool_rounds_total{role="target"}': rounds,
+        "specpool_round_gap_seconds_count": rounds - 12,
+        'specpool_queue_duration_seconds_count{role="target"}': 12,
+        "gen_ai_server_request_duration_seconds_count": 5,
+        "gen_ai_server_time_to_first_token_seconds_count": 4,
+        "gen_ai_server_time_per_output_token_seconds_count": 12,
+        "specpool_kv_blocks_in_use": 0,
+        "vllm:num_requests_running": 0,
+    }
+    for name, value in expected.items():
+        wait_until(lambda: watched.query(f"sum({name})") == [value], 20, name)
+    by_position = [watched.query(f'sum(specpool_accepted_by_position_total{{position="{i}"}})')[0] for i in range(5)]
+    assert by_position == sorted(by_position, reverse=True)
+    assert by_position[0] > by_position[4] == 0
+
+
+def test_every_query_of_the_dashboard_has_numbers(watched, chart):
+    dashboard = json.loads(chart["ConfigMap"]["data"]["specpool.json"])
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())]
+    assert len(queries) > 30
+    assert len({(panel["gridPos"]["x"], panel["gridPos"]["y"]) for panel in dashboard["panels"]}) == len(
+        dashboard["panels"]
+    )
+
+    def has_numbers(query):
+        for name, value in {"$namespace": "ns", "$release": "llm", "$__rate_interval": "1m"}.items():
+            query = query.replace(name, value)
+        values = watched.query(query)
+        return OPERATOR in query or (values and all(value >= 0 for value in values))
+
+    for query in queries:
+        wait_until(
+            lambda: has_numbers(query) or not watched.together([(prompt(40), {"max_tokens": 20})] * 8), 20, query
+        )
+
+
+def test_the_rules_the_dashboard_and_the_manual_name_only_metrics_that_exist(watched, chart):
+    watched.client.generate("x", max_tokens=9, ignore_eos=True)
+    served = {
+        name
+        for address in watched.scraped
+        for name in re.findall(r"^# TYPE (\S+)", fetch(f"http://{address}/metrics")[1], re.M)
+    }
+    for family in operator_metrics.OperatorMetrics(dict, int).collect():
+        served.add(family.name + "_total" * (family.type == "counter"))
+    used = re.findall(
+        r"((?:specpool|gen_ai)_\w+?)(?:_bucket|_sum|_count)?\{",
+        json.dumps([chart["PrometheusRule"], chart["ConfigMap"]]),
+    )
+    assert set(used) <= served
+    manual = (ROOT / "docs/observability.md").read_text()
+    short = {re.sub("^specpool_(autoscaler_)?", "", name) for name in served if not name.startswith("process_")}
+    assert {name for name in short if f"`{name}`" not in manual} == set()
+
+
+def test_the_pod_monitor_finds_the_pods_and_their_port(chart):
+    pod, monitor = chart["Deployment"]["spec"]["template"], chart["PodMonitor"]["spec"]
+    assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert monitor["podMetricsEndpoints"][0]["port"] in [port["name"] for port in pod["spec"]["containers"][0]["ports"]]
+
+
+def test_routers_see_the_queue_and_the_kv_use_and_watch_shows_rates(tiny, deploy, tmp_path):
+    pool = deploy(tiny())
+    pool.add_target("--max-active-requests=2", "--kv-cache-size=1MiB", patch=patches.slow_passes)
+    pool.add_draft(tiny.draft())
+    streams = [pool.ready().client.generate_stream(prompt(400, seed), ignore_eos=True) for seed in range(3)]
+    wait_until(
+        lambda: (
+            (found := metrics(pool.url))["vllm:num_requests_running"] == 2 and found["vllm:kv_cache_usage_perc"] > 0.15
+        )
+    )
+    assert metrics(pool.url)["vllm:num_requests_waiting"] == 1
+
+    watch = Command(tmp_path, "status", f"--address={pool.address}", "--watch=0.2")
+    try:
+        wait_until(lambda: re.search(r"target-\w+ +2 +\d +[1-9]\d*% +\S+ +[1-9]\d* +4 ", watch.log))
+        assert "1 drafts and 1 targets; 3 requests, of which 1 wait" in watch.log
+        pool.gateway.kill()
+        wait_until(lambda: watch.log.count("unavailable") > 1)
+    finally:
+        watch.kill()
+        for stream in streams:
+            stream.cancel()

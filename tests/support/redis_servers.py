@@ -1,0 +1,138 @@
+"""Real Redis servers: alone, behind Sentinels, and as a Cluster."""
+
+import contextlib
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import redis
+from redis.backoff import NoBackoff
+from redis.crc import key_slot
+from redis.retry import Retry
+
+from specpool.cli import local_redis
+from specpool.host.ports import free_port
+from support.waiting import wait_until
+
+PASSWORD = "p@ss/w?rd#%41"
+
+
+class RedisServer:
+    """As `serve` starts it, on a Unix socket."""
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="specpool-test-"))
+        self._command, self.url = local_redis.private_server(local_redis.find_server(), self.folder)
+        self.path = self.url.removeprefix("unix://")
+        self.client = redis.Redis.from_url(self.url)
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command)
+        wait_until(self._answers)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        """With what the last SAVE wrote, if there has been one since the last restart."""
+        self.kill()
+        self.start()
+        (self.folder / "dump.rdb").unlink(missing_ok=True)
+
+    def close(self):
+        self.kill()
+        shutil.rmtree(self.folder)
+
+    def _answers(self):
+        assert self.process.poll() is None, (self.folder / "redis.log").read_text()
+        with contextlib.suppress(redis.ConnectionError):
+            return self.client.ping()
+
+
+class Node(RedisServer):
+    """On a loopback port, with a password and TLS."""
+
+    def __init__(self, certificates, *settings, password=PASSWORD, sentinel=False):
+        self.folder, self.port = Path(tempfile.mkdtemp(prefix="specpool-test-")), free_port()
+        lines = ["bind 127.0.0.1", "port 0", f"tls-port {self.port}", "tls-auth-clients no", "tls-replication yes"]
+        lines += [f'tls-{kind}-file "{certificates}/{name}"' for kind, name in _TLS_FILES.items()]
+        lines += [f'dir "{self.folder}"', "logfile redis.log", f'requirepass "{password}"']
+        lines += [] if sentinel else [f'masterauth "{password}"', 'save ""', "repl-diskless-sync-delay 0"]
+        (self.folder / "redis.conf").write_text("\n".join([*lines, *settings, ""]))
+        self._command = [local_redis.find_server(), self.folder / "redis.conf", *["--sentinel"] * sentinel]
+        self.query = f"?ssl_ca_certs={certificates}/ca.crt"
+        self.url = f"rediss://127.0.0.1:{self.port}{self.query}"
+        self.client = redis.Redis.from_url(self.url, password=password, retry=Retry(NoBackoff(), 0))
+        self.start()
+
+    def has_caught_up(self):
+        return self.client.info("replication").get("master_link_status") == "up"
+
+
+_TLS_FILES = {"cert": "server.crt", "key": "server.key", "ca-cert": "ca.crt"}
+
+
+class Sentinels:
+    """A primary, its replica and one Sentinel. The URL names a dead Sentinel first."""
+
+    PASSWORD = "the sentinel's"
+
+    def __init__(self, stack, certificates):
+        def start(*settings, **options):
+            return stack.enter_context(contextlib.closing(Node(certificates, *settings, **options)))
+
+        self.primary = start()
+        self.replica = start(f"replicaof 127.0.0.1 {self.primary.port}")
+        wait_until(self.replica.has_caught_up)
+        watch = [f"monitor main 127.0.0.1 {self.primary.port} 1", f'auth-pass main "{PASSWORD}"']
+        watch += ["down-after-milliseconds main 1000", "failover-timeout main 3000"]
+        self.sentinel = start(*(f"sentinel {line}" for line in watch), password=self.PASSWORD, sentinel=True)
+        wait_until(
+            lambda: [
+                each for each in self.sentinel.client.sentinel_slaves("main") if each["master-link-status"] == "ok"
+            ]
+        )
+        self.url = f"rediss+sentinel://127.0.0.1:{free_port()},127.0.0.1:{self.sentinel.port}/main{self.primary.query}"
+        self.client = self.primary.client
+
+
+class Cluster:
+    """Three primaries. The first has the slot of `prefix` and a replica, and the URL names only the others."""
+
+    def __init__(self, stack, certificates):
+        def start():
+            settings = (
+                "cluster-enabled yes",
+                "tls-cluster yes",
+                "cluster-node-timeout 1500",
+                f"cluster-port {(bus := free_port())}",
+            )
+            node = stack.enter_context(contextlib.closing(Node(certificates, *settings)))
+            node.bus, node.id = bus, node.client.execute_command("CLUSTER", "MYID")
+            return node
+
+        self.primary, *others, self.replica = self._nodes = [start() for _ in range(4)]
+        self.url = f"rediss+cluster://{','.join(f'127.0.0.1:{node.port}' for node in others)}{self.primary.query}"
+        self.client = self.primary.client
+
+    def form(self, prefix):
+        slot = key_slot(prefix.encode())
+        rest = [other for other in range(16384) if other != slot]
+        for epoch, (node, slots) in enumerate(zip(self._nodes, ([slot], rest[:8000], rest[8000:]), strict=False), 1):
+            node.client.execute_command("CLUSTER", "ADDSLOTS", *slots)
+            node.client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", epoch)
+        for index, node in enumerate(self._nodes):
+            for other in self._nodes[:index]:
+                node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", other.port, other.bus)
+        wait_until(lambda: all("cluster_state:ok" in self._say(node, "INFO") for node in self._nodes))
+        self.replica.client.execute_command("CLUSTER", "REPLICATE", self.primary.id)
+        wait_until(
+            lambda: self.replica.has_caught_up() and all("slave" in self._say(node, "NODES") for node in self._nodes)
+        )
+
+    @staticmethod
+    def _say(node, word):
+        return node.client.execute_command("CLUSTER", word).decode()
