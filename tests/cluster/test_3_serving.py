@@ -189,7 +189,8 @@ def test_with_keys_and_tls_strangers_are_refused_while_the_operator_and_helm_tes
         outcomes = cluster.python(
             f"import specpool, pathlib; pathlib.Path('/tmp/ca').write_text({files['ca.crt']!r})\n"
             "def ask(key):\n"
-            f"  client = specpool.Client('grpcs://{release.address}', api_key=key, ca_file='/tmp/ca', server_name='llm.example')\n"
+            "  trust = {'ca_file': '/tmp/ca', 'server_name': 'llm.example'}\n"
+            f"  client = specpool.Client('grpcs://{release.address}', api_key=key, **trust)\n"
             "  try: return client.generate('a', max_tokens=2).finish_reason\n"
             "  except specpool.SpecpoolError as error: return type(error).__name__\n"
             "print(json.dumps([ask(key) for key in ('red-key', 'other', None)]))"
