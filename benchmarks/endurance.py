@@ -107,13 +107,13 @@ def main() -> None:
     if args.streams:
         with Rig(_PROFILE, http_port=(port := free_port())) as rig:
             for _ in range(2):  # with KV enough for every stream
-                rig.add("target", **GPU_FLAGS, kv_cache_size="40GiB", max_active_requests=args.streams)
+                rig.add("target", "pooled", **GPU_FLAGS, kv_cache_size="40GiB", max_active_requests=args.streams)
             rig.workers("target")
             asyncio.run(measure(rig, port, lambda ask: hold_streams(ask, args.streams)))
     if args.requests:
         with Rig(f"{_PROFILE},slowdown=0.05", http_port=(port := free_port())) as rig:
-            rig.add("target", **GPU_FLAGS)
-            rig.add("draft", **GPU_FLAGS)
+            rig.add("target", "pooled", **GPU_FLAGS)
+            rig.add("draft", "pooled", **GPU_FLAGS)
             rig.workers("target")
             asyncio.run(measure(rig, port, lambda ask: wear(ask, args.requests)))
 

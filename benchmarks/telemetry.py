@@ -60,7 +60,7 @@ def measure(args: argparse.Namespace, switch: Path) -> dict[str, object]:
         metrics_port=(port := free_port()),
     ) as rig:
         for role in ("draft", "target", "target", "target"):
-            rig.add(role, **GPU_FLAGS)
+            rig.add(role, "pooled", **GPU_FLAGS)
         scraped = [
             f"127.0.0.1:{port}",
             *(each.metrics_address for each in rig.workers("target") + rig.workers("draft")),

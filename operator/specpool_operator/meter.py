@@ -3,7 +3,6 @@
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from statistics import fmean
 
 from specpool.scheduling.batching import BatchLimits
@@ -139,8 +138,11 @@ def _typical(workers: Sequence[WorkerStatus], status: PoolStatus) -> Device:
 
 def _device(worker: WorkerStatus, status: PoolStatus) -> Device:
     cost = status.costs[worker.id]
-    # Live corrections can leave a dip in the curve, which would make fewer workers look faster.
-    seconds = tuple(accumulate(reversed(cost.seconds), min))[::-1]
     prices = cost.logit_row_s + worker.host_row_s, cost.context_token_s, cost.attention_pair_s
     limits = BatchLimits(worker.max_batch_size, worker.max_batch_tokens, worker.max_active_requests)
-    return Device(CostModel(tuple(cost.tokens), seconds, *prices), limits, worker.kv_blocks * BLOCK_TOKENS)
+    # A dip in the curve would make fewer workers look faster.
+    return Device(
+        CostModel(tuple(cost.tokens), tuple(cost.seconds), *prices).without_dips(),
+        limits,
+        worker.kv_blocks * BLOCK_TOKENS,
+    )

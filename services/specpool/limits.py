@@ -2,6 +2,7 @@
 
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_BODY_BYTES = 16 << 20  # of a request
+MAX_EXPANDED_BYTES = 32 << 20  # with a copy for each of its answers
 MAX_NESTING = 128
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024

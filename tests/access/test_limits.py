@@ -92,6 +92,15 @@ def test_a_reader_that_never_comes_back_is_dropped(deploy):
         stream.result()
 
 
+def test_a_whole_reply_that_nobody_reads_is_dropped_too(deploy):
+    pool = deploy(QUICK, "--reader-timeout=0.5")
+    pool.add_target("--speculation=off")
+    with stalled_reader(pool.ready(), WORDY | {"stream": False, "n": 32, "max_tokens": 250}) as connection:
+        wait_until(lambda: "stopped reading" in pool.gateway.log)
+        with pytest.raises((ConnectionError, http.client.IncompleteRead)):
+            connection.getresponse().read()
+
+
 def order_of_service(pool, gate, requests):
     """Queues (label, key, options) one by one while the target is held, and lists the labels as they were served."""
 
@@ -147,6 +156,15 @@ def test_one_tenant_cannot_take_every_seat(deploy):
         ({"messages": [QUESTION] * (limits.MAX_MESSAGES + 1)}, "the limit is 16384"),
         ({"messages": [QUESTION], "tools": [{}] * (limits.MAX_TOOLS + 1)}, "the limit is 1024"),
         ({"messages": [QUESTION], "chat_template_kwargs": {"a": json.loads("[" * 140 + "]" * 140)}}, "nested"),
+        (
+            {
+                "messages": [QUESTION],
+                "chat_template_kwargs": {"a": json.loads("[" * 99 + "1," * 9999 + "1" + "]" * 99)},
+            },
+            "for its size",
+        ),
+        ({"messages": [QUESTION] * 999, "chat_template_kwargs": {"a": "x" * 50_000}}, "too large for so many"),
+        ({"prompt": [1] * 1000, "n": 64, "echo": True, "logprobs": 20}, "its own copy"),
         ({"prompt": ["x"] * 600, "n": 2}, "the limit is 1024"),
         ({"prompt": "x", "stop": ["x"] * 65}, "at most 64"),
         ({"prompt": "x", "stop_token_ids": [1] * 1025}, "at most 1024"),

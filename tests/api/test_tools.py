@@ -157,3 +157,16 @@ def test_a_template_with_another_form_of_call_is_refused_by_name(tiny, deploy):
     pool.add_target()
     with openai_client(pool.ready()) as api, pytest.raises(openai.BadRequestError, match="--tool-format"):
         api.chat.completions.create(model="tiny", messages=QUESTION, tools=TOOLS)
+
+
+@pytest.mark.parametrize("model", ["hermes", "hermes, special tokens"])
+def test_a_grammar_may_spell_out_an_added_token(model, pools):
+    for text in ("a <think> b", "<tool_call><|end|>"):
+        assert pools[model].client.generate("x", choice=[text]).text == text
+
+
+def test_a_llama_template_gets_one_call_in_each_message(pools):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in SCHEMAS]
+    client = pools["llama"].client
+    tokens = client.tokenize([*QUESTION, {"role": "assistant", "tool_calls": calls}], tools=TOOLS)
+    assert client.detokenize(tokens).count("[assistant]<|end|>") == 2

@@ -40,3 +40,11 @@ def test_a_guide_that_has_seen_wrong_guesses_equals_a_fresh_one():
         assert used.forced(tokens)[:1] in ([], options)
         tokens.append(chance.choice(options))
     assert used.failure is None
+
+
+def test_forced_text_that_spells_a_special_token_is_forced_as_text():
+    checkpoint = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer, text = Tokenizer(checkpoint), "a <filename><|im_end|> b"
+    guide = Grammars(tokenizer, checkpoint.vocab_size, checkpoint.eos_ids).guide(f'start: "{text}"', 0)
+    assert tokenizer.decode(tokens := guide.forced([])) == text
+    assert guide.has_ended(tokens)

@@ -1,11 +1,13 @@
 """A request that makes workers fail ends with an error, and takes neither its neighbours nor the pool with it."""
 
+import openai
 import pytest
 
 import specpool
 from support import patches
 from support.patches import POISON
 from support.waiting import wait_until
+from support.web import openai_client
 
 OPTIONS = {"max_tokens": 200, "ignore_eos": True, "logit_bias": {POISON: -100}}
 IN_THE_PROMPT = ([8, POISON, 9] * 4, {})
@@ -58,6 +60,14 @@ def test_only_the_request_at_fault_fails(how, request_, deaths, cause, tiny, dep
     assert_unharmed(neighbours, pool)
     wait_until(lambda: sum(not target.process.is_alive() for target in targets) == deaths)
     wait_until(own.is_idle)
+
+
+def test_openais_client_does_not_send_it_again(tiny, deploy):
+    pool = deploy(tiny())
+    pool.add_target(patch=patches.poisoned("raises"))
+    with openai_client(pool.ready()) as api, pytest.raises(openai.InternalServerError):
+        api.with_options(max_retries=2).completions.create(model="tiny", prompt=IN_THE_PROMPT[0])
+    assert pool.total("failed_batches") == 2
 
 
 def test_a_request_that_kills_drafts_goes_on_without_them(tiny, deploy, pool):

@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
@@ -52,3 +53,13 @@ def test_the_scanner_cuts_where_a_search_of_the_whole_text_would(stops):
         seen = next((text[:end] for end in range(8) if any(stop in text[:end] for stop in stops)), None)
         assert scanner.stopped == (seen is not None)
         assert passed == (seen[: min(seen.index(stop) for stop in stops if stop in seen)] if seen else text)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_long_runs_of_broken_bytes_or_silent_tokens_keep_the_window_short_and_the_text_right(seed):
+    backend, chance, lengths = byte_level(), random.Random(seed), []
+    pieces = [*backend.encode("🦊", add_special_tokens=False).ids, 1]
+    tokens = [token for _ in range(20) for token in [chance.choice(pieces)] * chance.choice([1, 200]) + pieces[:-1]]
+    detokenizer = Detokenizer(lambda window: lengths.append(len(window)) or backend.decode(window), [])
+    assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == backend.decode(tokens)
+    assert max(lengths) < 60

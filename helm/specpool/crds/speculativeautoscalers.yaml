@@ -54,7 +54,7 @@ spec:
                   description: HOST:PORT or grpcs://HOST:PORT of the pool's gRPC API, where the operator reads its metrics.
                   type: string
                   maxLength: 260
-                  pattern: '^([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\]):[0-9]{1,5}$'
+                  pattern: '^(grpcs://)?([A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\]):[0-9]{1,5}$'
                 budget:
                   description: The most devices for both pools together, counted by their costWeight.
                   type: number

@@ -115,10 +115,10 @@ def measure(model: Model, max_tokens: int, max_length: int, *, thorough: bool = 
     pair_s = max((wide_far_s - one_far_s) / max(wide - 1, 1) / context, _LEAST_S)
     context_s = max(one_far_s / context - pair_s, _LEAST_S)
 
-    # The curve is what remains of each timing without the other terms. No pass costs more than a larger one.
+    # The curve is what remains of each timing without the other terms.
     others = CostModel((1,), (0.0,), row_s, context_s, pair_s)
     rest = [max(total_s - others.pass_s(work_of(work(n, n))), total_s / 2) for n, total_s in timed.items()]
-    curve = {size: min(rest[index:]) for index, size in enumerate(timed)}
+    curve = dict(zip(timed, CostModel(tuple(timed), tuple(rest)).without_dips().seconds, strict=True))
     if model.buckets:  # one token more than a bucket costs as much as the next
         curve |= {size + 1: curve[larger] for size, larger in pairwise(timed)}
     return others._replace(tokens=tuple(sorted(curve)), seconds=tuple(curve[size] for size in sorted(curve)))

@@ -12,16 +12,17 @@ from specpool.gateway.chat.template import ChatSettings, ChatTemplate, Thinking,
 from specpool.gateway.chat.tool_calls import ToolCalls
 from specpool.gateway.defaults import Defaults
 from specpool.gateway.grammars import GrammarWriter, most_calls
-from specpool.limits import MAX_ANSWERS, MAX_PRIORITY, MAX_SALT_CHARACTERS
+from specpool.limits import MAX_ANSWERS, MAX_EXPANDED_BYTES, MAX_PRIORITY, MAX_SALT_CHARACTERS
 from specpool.models.checkpoint import Checkpoint
 from specpool.models.grammar import Grammars
 from specpool.models.tokenizer import Tokenizer
 from specpool.params import check, check_token_ids, resolve
 from specpool.v1.common_pb2 import SamplingParams
-from specpool.v1.gateway_pb2 import GenerateRequest, Prompt, Resume, TokenizeRequest
+from specpool.v1.gateway_pb2 import ChatMessage, GenerateRequest, Prompt, Resume, TokenizeRequest
 from specpool.v1.pool_pb2 import RequestSpec
 
 _MOST_TOKENIZED_CHARACTERS = 1 << 23  # in all of one request's prompts
+_TOKEN_BYTES, _SCORE_BYTES = 4, 32
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Admitted:
     model_id: str = ""  # of the model that began the answer
     echo: str | None = None
     generates: bool = True
+    size_bytes: int = 0  # roughly, of what the gateway and Redis hold for it, and of its echo
 
 
 def count_answers(request: GenerateRequest) -> int:
@@ -86,7 +88,7 @@ class Admission:
         fresh = sorted({index // n for index in indices if not (index in resumed and resumed[index].HasField("start"))})
         prompts = dict(zip(fresh, self._prompts(request, fresh, bounds), strict=True))
 
-        admitted, grammars = [], dict[Thinking, str]()
+        admitted, grammars, total_bytes = [], dict[Thinking, str](), 0
         for index in indices:
             resume = resumed[index] if index in resumed and resumed[index].HasField("start") else None
             prompt = list(resume.start.prompt_token_ids) if resume else prompts[index // n]
@@ -103,18 +105,29 @@ class Admission:
                 grammars[thinking] = self._grammar(request, thinking)
             spec = RequestSpec(prompt_length=len(prompt), sampling=sampling, grammar=grammars[thinking])
             spec.priority, spec.cache_salt = request.priority, request.cache_salt
+            scores = (sampling.logprobs + 1) * (request.echo and sampling.HasField("logprobs"))
+            size_bytes = spec.ByteSize() + len(prompt) * (_TOKEN_BYTES + scores * _SCORE_BYTES)
+            if (total_bytes := total_bytes + size_bytes) > MAX_EXPANDED_BYTES:
+                copies = "every answer takes its own copy of its prompt, grammar, logit_bias and echoed logprobs"
+                raise InvalidRequestError(f"the request is too large: {copies}, up to {MAX_EXPANDED_BYTES} bytes", "n")
             answer = self._answer(request, prompt, sampling, thinking)
             if resume:
                 _replay(answer, resume, sampling, bounds)
-                admitted.append(Admitted(index, spec, [*prompt, *resume.token_ids], answer, resume.start.model_id))
+                admitted.append(
+                    Admitted(
+                        index, spec, [*prompt, *resume.token_ids], answer, resume.start.model_id, size_bytes=size_bytes
+                    )
+                )
             else:
                 echo = self._echo(_parts(request)[index // n]) if request.echo else None
-                admitted.append(Admitted(index, spec, list(prompt), answer, echo=echo, generates=generates))
+                admitted.append(
+                    Admitted(index, spec, list(prompt), answer, echo=echo, generates=generates, size_bytes=size_bytes)
+                )
         return admitted
 
     def tokenize(self, request: TokenizeRequest | GenerateRequest, text: str, most_characters: int) -> list[int]:
         is_chat = request.HasField("chat")
-        characters = len(text) + sum(len(message.content) for message in request.chat.messages)
+        characters = len(text) + sum(map(_characters, request.chat.messages))
         if is_chat and characters <= most_characters:
             characters = len(text := self.template.render(request.chat))
         if characters > most_characters:
@@ -156,6 +169,10 @@ class Admission:
 
     def _echo(self, part: Prompt) -> str:
         return part.text or self.tokenizer.decode(list(part.token_ids.ids), special_tokens=True)
+
+
+def _characters(message: ChatMessage) -> int:
+    return len(message.content) + sum(len(call.arguments) for call in message.tool_calls)
 
 
 def _parts(request: GenerateRequest) -> Sequence[Prompt]:

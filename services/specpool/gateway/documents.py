@@ -7,6 +7,8 @@ from pydantic_core import from_json
 from specpool.errors import InvalidRequestError
 from specpool.limits import MAX_NESTING
 
+_INDENTS_PER_BYTE = 4  # a template that indents a document must not blow it up
+
 
 def read_json(text: str | bytes, name: str, *, is_body: bool = False) -> Any:
     """A whole body is left to the parser's own limit on nesting, which is above ours and costs no walk."""
@@ -14,8 +16,10 @@ def read_json(text: str | bytes, name: str, *, is_body: bool = False) -> Any:
         value = from_json(text, allow_inf_nan=is_body)
     except ValueError as error:
         raise InvalidRequestError(f"{name} is not valid JSON: {error}", None if is_body else name) from None
-    level = [] if is_body else [value]
-    for _ in range(MAX_NESTING):
+    level, indents = [] if is_body else [value], 0
+    for depth in range(MAX_NESTING):
+        if (indents := indents + depth * len(level)) > _INDENTS_PER_BYTE * len(text) + MAX_NESTING**2:
+            raise InvalidRequestError(f"{name} is nested too deep for its size", name)
         lists = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
         if not (level := [inner for members in lists for inner in members]):
             return value

@@ -90,7 +90,7 @@ class Frontend:
             raise SpecpoolError(f"the gateway has failed; its log has the cause, under {visit.id}") from error
         finally:
             self._visits.discard(visit)
-            self._seats.give_back(visit.tenant.id, visit.seats, visit.body_bytes)
+            self._seats.give_back(visit.tenant.id, visit.seats, visit.held_bytes)
             duration_s = time.monotonic() - visit.started_s
             visit.end(error_type, duration_s)
             if operation in (CHAT, COMPLETION):
@@ -101,10 +101,13 @@ class Frontend:
         if body_bytes > MAX_BODY_BYTES:
             raise InvalidRequestError(f"the body is too large: a request has at most {MAX_BODY_BYTES} bytes")
         if body_bytes > visit.body_bytes:
-            self._seats.take_bytes(
-                visit.tenant.id, body_bytes - visit.body_bytes, is_shared=self.keys.has_several_tenants
-            )
+            self.hold(visit, body_bytes - visit.body_bytes)
             visit.body_bytes = body_bytes
+
+    def hold(self, visit: Visit, size_bytes: int) -> None:
+        """Counts memory against the gateway's bound, until the visit ends."""
+        self._seats.take_bytes(visit.tenant.id, size_bytes, is_shared=self.keys.has_several_tenants)
+        visit.held_bytes += size_bytes
 
     def drop_stalled_readers(self) -> None:
         latest_s = time.monotonic() - self._terms.reader_timeout_s
@@ -157,6 +160,7 @@ class Frontend:
         admitted = await self.off_the_loop(
             visit, lambda: self._admission.admit(request, bounds), has_grammar=has_grammar
         )
+        self.hold(visit, sum(each.size_bytes for each in admitted))
         for each in admitted:
             each.spec.tenant, each.spec.request_id = visit.tenant.id, visit.id
             each.spec.trace.update(visit.trace)

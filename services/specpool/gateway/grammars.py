@@ -31,8 +31,8 @@ class GrammarWriter:
 
     def write(self, request: GenerateRequest, thinking: Thinking) -> str:
         """Empty if the answer is free."""
-        if request.structured_output.ByteSize() + sum(t.ByteSize() for t in request.chat.tools) > MAX_GRAMMAR_BYTES:
-            raise InvalidRequestError(f"tools and structured output take at most {MAX_GRAMMAR_BYTES} bytes together")
+        if request.structured_output.ByteSize() > MAX_GRAMMAR_BYTES:
+            raise InvalidRequestError(f"structured output takes at most {MAX_GRAMMAR_BYTES} bytes")
         if not (rules := self._rules(request.chat, _shape(request.structured_output))):
             return ""
         thought = "thought /[ \\n]{0,4}/"

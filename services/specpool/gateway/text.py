@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\ufffd"
 _CONTEXT_TOKENS = 4
+_MOST_WINDOW = 48
 
 
 class Detokenizer:
@@ -29,11 +30,23 @@ class Detokenizer:
             del self._window[: self._context]
             self._context = len(self._window)
             self._given = self._context_characters = len(self._decode(self._window))
+        elif len(self._window) > _MOST_WINDOW:
+            fresh += self._shorten(text)
         return fresh
 
     def flush(self) -> str:
         """Bytes that never became a character, as replacement characters."""
         return self._decode(self._window)[self._given :]
+
+    def _shorten(self, text: str) -> str:
+        """After a long run of broken bytes or of silent tokens. Only the last few can still become a character."""
+        for kept in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS + 1):
+            head, tail = self._decode(self._window[:-kept]), self._window[-kept:]
+            if head + self._decode(tail) == text:
+                break
+        fresh, self._given = head[self._given :], max(self._given - len(head), 0)
+        self._window, self._context, self._context_characters = tail, 0, self._given
+        return fresh
 
 
 class StopScanner:

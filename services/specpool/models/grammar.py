@@ -1,6 +1,7 @@
 """Grammars, through llguidance: which tokens may come next in an answer."""
 
 import functools
+import json
 import time
 from collections.abc import Collection, Sequence
 
@@ -29,7 +30,9 @@ class Grammars:
         ends = sorted(token for token in eos_ids if 0 <= token < spare) or [spare]
         self._tokens: LLTokenizer | str
         try:
-            self._tokens = LLTokenizer(tokenizer.definition(), n_vocab=spare + 1, eos_token=ends)
+            self._tokens = LLTokenizer(
+                _with_unspellable_markers(tokenizer.definition()), n_vocab=spare + 1, eos_token=ends
+            )
         except ValueError as error:
             self._tokens = f"structured output does not work with the tokenizer of {tokenizer.name}: {error}"
 
@@ -81,6 +84,9 @@ class Guide:
         forced = self._matcher.compute_ff_tokens() if self._seek(tokens) else []
         return forced if self._went_well(started_s) and all(token < self._vocab_size for token in forced) else []
 
+    def allows(self, tokens: Sequence[int]) -> bool:
+        return self._seek(tokens)
+
     def has_ended(self, tokens: Sequence[int]) -> bool:
         return self._seek(tokens) and self._matcher.is_stopped()
 
@@ -104,6 +110,29 @@ class Guide:
         elif started_s is not None and time.thread_time() - started_s > _MOST_STEP_S:
             self.failure = f"the grammar is too costly: one token took over {_MOST_STEP_S} s"
         return not self.failure
+
+
+def _with_unspellable_markers(definition: str) -> str:
+    """No text matches a special token, or an added one such as <think>. But llguidance would tokenize forced text that
+    spells one into that very token, and then refuse it. So here they get names that no text has."""
+    whole, names = json.loads(definition), {}
+    for token in whole["added_tokens"]:
+        if token["special"] or (token["content"].startswith("<") and token["content"].endswith(">")):
+            names[token["content"]] = f"<\U0010fffe{token['id']}\U0010fffe>"
+            token |= {"content": names[token["content"]], "special": True}
+    model = whole["model"]
+    if isinstance(model["vocab"], dict):
+        # A merge may still make the old name, and then needs it.
+        made = {"".join(pair.split(" ") if isinstance(pair, str) else pair) for pair in model.get("merges", ())}
+        renamed = {new: model["vocab"][old] for old, new in names.items() if old in model["vocab"]}
+        model["vocab"] = {
+            old: index for old, index in model["vocab"].items() if old not in names or old in made
+        } | renamed
+    else:
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    return json.dumps(whole)
 
 
 def _cause(matcher: LLMatcher) -> str:

@@ -61,7 +61,7 @@ class Tokenizer:
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def render(self, template: str, messages: list[Any], variables: Mapping[str, Any], **options: Any) -> str:
-        if clashes := sorted(self._reserved & variables.keys()):
+        if clashes := sorted(name for name in variables if name in self._reserved or name.endswith("_token")):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {clashes[0]}", "chat_template_kwargs")
         try:
             return str(

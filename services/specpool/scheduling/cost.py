@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 # A timing mostly moves the whole model: a device that drifts must not make the sizes in use look better or worse than
@@ -41,6 +42,10 @@ class CostModel(NamedTuple):
         """Device time for the positions from `start` to `end`, in passes large enough to be efficient."""
         count = max(end - start, 0)
         return count * (self.seconds[-1] / self.tokens[-1] + self.attention_pair_s * (start + end) / 2)
+
+    def without_dips(self) -> "CostModel":
+        """No pass costs more than a larger one, whatever noisy timings say."""
+        return self._replace(seconds=tuple(accumulate(reversed(self.seconds), min))[::-1])
 
     def corrected(self, work: Work, measured_s: float) -> "CostModel":
         predicted_s = self.pass_s(work)

@@ -115,13 +115,12 @@ class Verifier(Stage[Commit]):
             except BadLogitsError as error:
                 return self.failure(str(error))
             tokens.append(token)
-            grammar_has_ended = job.guide and job.guide.has_ended(tokens)
-            if job.guide and job.guide.failure:
-                return self.failure(job.guide.failure, is_invalid=True)
+            if (guide := job.guide) and (guide.failure or not (token in job.stop_ids or guide.allows(tokens))):
+                return self.failure(guide.failure or "the answer so far does not follow the grammar", is_invalid=True)
             commit.token_ids.append(token)
             if params.HasField("logprobs"):
                 commit.logprobs.append(draws.logprobs(row, token, params.logprobs))
-            if token in job.stop_ids or grammar_has_ended:
+            if token in job.stop_ids or (guide and guide.has_ended(tokens)):
                 commit.finish_reason = FINISH_REASON_STOP
             elif depth + 1 == left:
                 commit.finish_reason = FINISH_REASON_LENGTH

@@ -30,6 +30,7 @@ class DirectJobs(Generic[Outcome]):
         return not (self._waiting or self._running)
 
     def runnable(self) -> list[Job]:
+        """A job that has asked for a pull notes, the first time, how much KV that left it with."""
         jobs = [job for job in self._running if not job.sequence.awaited]
         for job in jobs:
             if job.source:

@@ -11,7 +11,7 @@ from specpool.errors import InvalidRequestError
 from specpool.gateway.chat.markers import CALL, END_CALL, END_THINK, THINK
 from specpool.gateway.chat.tool_calls import ToolFormat
 from specpool.gateway.documents import read_json, read_object
-from specpool.limits import MAX_MESSAGES, MAX_TOOLS
+from specpool.limits import MAX_GRAMMAR_BYTES, MAX_MESSAGES, MAX_TOOLS
 from specpool.models.tokenizer import Tokenizer
 from specpool.v1.gateway_pb2 import TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED, Chat, ChatMessage, Tool
 
@@ -19,6 +19,7 @@ Json = dict[str, Any]
 Thinking = Literal["begun", "may", "no"]
 
 _TAIL_TOKENS = 12
+_MOST_REPEATED_BYTES = 1 << 25  # a template may write a variable once for every message
 _HOW_TO_CALL = """You can call these functions:
 <tools>
 {tools}
@@ -64,6 +65,10 @@ class ChatTemplate:
         if "tools" not in template:
             messages, tools = _spelt_out(messages, tools), []
         variables = read_object(chat.template_kwargs, "chat_template_kwargs") if chat.template_kwargs else {}
+        if len(chat.template_kwargs) * len(messages) > _MOST_REPEATED_BYTES:
+            raise InvalidRequestError("chat_template_kwargs is too large for so many messages", "chat_template_kwargs")
+        if self.tool_format == "llama3":  # whose templates take one call in each message
+            messages = [each for message in messages for each in _call_by_call(message)]
         continues = chat.continue_final_message
         opens = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continues
         options = {"tools": tools or None, "add_generation_prompt": opens, "continue_final_message": continues}
@@ -81,6 +86,8 @@ class ChatTemplate:
 
 def offered_tools(chat: Chat) -> list[Tool]:
     check_count("tools", len(chat.tools), MAX_TOOLS)
+    if sum(tool.ByteSize() for tool in chat.tools) > MAX_GRAMMAR_BYTES:
+        raise InvalidRequestError(f"tools take at most {MAX_GRAMMAR_BYTES} bytes", "tools")
     names = {tool.name for tool in chat.tools}
     if len(names) < len(chat.tools) or "" in names:
         raise InvalidRequestError("each tool needs a name of its own", "tools")
@@ -111,6 +118,12 @@ def _message(message: ChatMessage, *, knows_developers: bool) -> Json:
     extras = {"name": message.name, "tool_call_id": message.tool_call_id, "reasoning_content": message.reasoning}
     role = "system" if message.role == "developer" and not knows_developers else message.role
     return {"role": role, "content": message.content} | {k: v for k, v in (extras | {"tool_calls": calls}).items() if v}
+
+
+def _call_by_call(message: Json) -> list[Json]:
+    first, *rest = message.get("tool_calls") or [None]
+    later = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in rest]
+    return [message | {"tool_calls": [first]}, *later] if rest else [message]
 
 
 def _arguments(text: str) -> Any:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from specpool.client import requests
 from specpool.errors import InvalidRequestError
+from specpool.gateway.chat.markers import THINK
 from specpool.gateway.documents import read_json
 from specpool.v1.gateway_pb2 import DetokenizeRequest, GenerateRequest, TokenizeRequest
 
@@ -181,7 +182,7 @@ class ChatBody(Generation, _Conversation):
         if effort := self.reasoning_effort:
             if takes("reasoning_effort"):
                 variables: Json = {"reasoning_effort": effort}
-            elif effort == "none":
+            elif effort == "none" and (takes("enable_thinking") or not takes(THINK)):
                 variables = {"enable_thinking": False}
             else:
                 raise InvalidRequestError("this model's chat template takes no reasoning_effort", "reasoning_effort")

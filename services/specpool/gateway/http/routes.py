@@ -36,6 +36,7 @@ Parsed = TypeVar("Parsed")
 
 _BODY_TIMEOUT_S = 60.0
 _INLINE_BYTES = 1 << 14  # a smaller body is read sooner than a thread would wake
+_JSON_GROWTH = 8  # of a response, on its way to JSON
 _DONE = b"data: [DONE]\n\n"
 _VISIT = web.RequestKey("visit", Visit)
 _STREAM = web.RequestKey("stream", web.StreamResponse)
@@ -81,17 +82,19 @@ class _Routes:
             model["emulated_slowdown"] = slowdown
         return web.json_response(model if wanted else {"object": "list", "data": [model]})
 
-    async def tokenize(self, request: web.Request) -> web.Response:
+    async def tokenize(self, request: web.Request) -> web.StreamResponse:
         with self._visit(request, "tokenize") as visit:
             own = await self._read(request, lambda raw: parse(TokenizeBody, raw).request())
             reply = await self._frontend.tokenize(visit, own)
-        tokens = list(reply.token_ids)
-        return web.json_response({"count": len(tokens), "max_model_len": reply.max_model_len, "tokens": tokens})
+            tokens = list(reply.token_ids)
+            return await _send(
+                request, json.dumps({"count": len(tokens), "max_model_len": reply.max_model_len, "tokens": tokens})
+            )
 
-    async def detokenize(self, request: web.Request) -> web.Response:
+    async def detokenize(self, request: web.Request) -> web.StreamResponse:
         with self._visit(request, "detokenize") as visit:
             own = await self._read(request, lambda raw: parse(DetokenizeBody, raw).request())
-            return web.json_response({"prompt": (await self._frontend.detokenize(visit, own)).text})
+            return await _send(request, json.dumps({"prompt": (await self._frontend.detokenize(visit, own)).text}))
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
         return await self._answer(request, COMPLETION, CompletionBody, CompletionReply)
@@ -118,19 +121,25 @@ class _Routes:
                         return await _stream(request, responses, reply, body)
                     answers = defaultdict(list)
                     async for response in responses:
-                        answers[response.index].append(response.SerializeToString())
+                        answers[response.index].append(packed := response.SerializeToString())
+                        frontend.hold(visit, _JSON_GROWTH * len(packed))
 
             def write() -> str:
                 wholes = (joined(map(GenerateResponse.FromString, answers[index])) for index in sorted(answers))
                 return json.dumps(reply.whole(wholes))
 
             is_small = sum(len(packed) for own in answers.values() for packed in own) < _INLINE_BYTES
-            return web.json_response(text=write() if is_small else await asyncio.to_thread(write))
+            return await _send(request, write() if is_small else await asyncio.to_thread(write))
 
     @contextlib.contextmanager
     def _visit(self, request: web.Request, operation: str) -> Iterator[Visit]:
         with self._frontend.visit(operation, request.headers, request.content_length or 0) as request[_VISIT]:
-            yield request[_VISIT]
+            try:
+                yield request[_VISIT]
+            except asyncio.CancelledError:
+                if request.transport and request.transport.get_write_buffer_size():
+                    request.transport.abort()  # closing would wait for the client to read
+                raise
 
     async def _read(self, request: web.Request, read: Callable[[bytes], Parsed]) -> Parsed:
         async with _deadline(_BODY_TIMEOUT_S, InvalidRequestError(f"the body did not come in {_BODY_TIMEOUT_S:g} s")):
@@ -153,17 +162,25 @@ async def _stream(
     stream = web.StreamResponse(headers=headers)
     with_usage = body.stream_options and body.stream_options.include_usage
     always = with_usage and body.stream_options and body.stream_options.continuous_usage_stats
-    try:
-        async for response in responses:
-            if not stream.prepared:  # not sooner, so that an early failure gets its own status
-                request[_STREAM] = stream
-                await stream.prepare(request)
-            await stream.write(_event(reply.chunk(response) | ({"usage": reply.usage()} if always else {})))
-    except asyncio.CancelledError:
-        if request.transport and request.transport.get_write_buffer_size():
-            request.transport.abort()  # closing would wait for the client to read
-        raise
-    await stream.write_eof((_event(reply.usage_chunk()) if with_usage else b"") + _DONE)
+    async for response in responses:
+        if not stream.prepared:  # not sooner, so that an early failure gets its own status
+            request[_STREAM] = stream
+            await stream.prepare(request)
+        await stream.write(_event(reply.chunk(response) | ({"usage": reply.usage()} if always else {})))
+    return await _finish(request, stream, (_event(reply.usage_chunk()) if with_usage else b"") + _DONE)
+
+
+async def _send(request: web.Request, text: str) -> web.StreamResponse:
+    """Within the visit, so that a reply that nobody reads keeps its seats, and is dropped in time."""
+    whole = request[_STREAM] = web.StreamResponse(headers={"Content-Type": "application/json"})
+    whole.content_length = len(body := text.encode())
+    await whole.prepare(request)
+    return await _finish(request, whole, body)
+
+
+async def _finish(request: web.Request, stream: web.StreamResponse, rest: bytes) -> web.StreamResponse:
+    request[_VISIT].unread_since_s = time.monotonic()
+    await stream.write_eof(rest)
     return stream
 
 
@@ -202,6 +219,8 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
             return stream
         headers = {"Retry-After": str(RETRY_AFTER_S)} if isinstance(error, OverloadedError) else {}
         headers |= {"WWW-Authenticate": "Bearer"} if isinstance(error, AuthenticationError) else {}
+        if type(error) is SpecpoolError:  # OpenAI's clients would send it twice more, and it may be what kills workers
+            headers["x-should-retry"] = "false"
         return web.json_response(error_body(error), status=error.http_status, headers=headers)
     except web.HTTPError as error:
         return web.json_response(
