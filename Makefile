@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-cluster test-gpu chaos lint pytest protos format
+.PHONY: demo test test-cluster test-gpu test-browser test-release chaos lint pytest protos docs surface dist format
 
 demo: .venv/server.stamp
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,12 @@ test-cluster: .venv/dev.stamp
 	SPECPOOL_TEST_CONTEXT="$(CONTEXT)" SPECPOOL_TEST_IMAGE="$(IMAGE)" \
 		$(BIN)/pytest tests/cluster --verbose --tb=short --timeout=900
 
+test-browser: .venv/dev.stamp
+	$(BIN)/pytest tests/browser
+
+test-release: .venv/dev.stamp
+	SPECPOOL_TEST_SOURCES="$(SOURCES)" $(BIN)/pytest tests/release --tb=short --timeout=1800
+
 # 10,000 requests through 200 faults, with exact and with perturbed logits. SEED picks others.
 chaos: .venv/dev.stamp
 	SPECPOOL_CHAOS_LONG=1 SPECPOOL_CHAOS_SEED="$(SEED)" \
@@ -26,8 +32,9 @@ test-gpu: .venv/dev.stamp
 	SPECPOOL_TEST_GPU=1 $(BIN)/pytest tests/gpu --numprocesses=4
 	$(BIN)/python benchmarks/gpu.py --profile gpu-profile.json
 
+# Many tests wait for leases and timeouts, so there are more processes than a small machine has cores.
 pytest: .venv/dev.stamp
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile
 
 lint: .venv/dev.stamp .venv/generator/stamp
 	$(BIN)/ruff check .
@@ -42,6 +49,15 @@ format: .venv/dev.stamp
 
 protos: .venv/generator/stamp
 	scripts/protos.sh
+
+docs: .venv/dev.stamp
+	PYTHONPATH=tests $(BIN)/python -m manual.reference
+
+surface: .venv/dev.stamp
+	PYTHONPATH=tests $(BIN)/python -m surface.surface
+
+dist: .venv/dev.stamp
+	$(BIN)/python -m build
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specpool needs Python 3.11 or later; set PYTHON")'

@@ -91,7 +91,10 @@ def test_serve_hides_its_key_from_its_children_and_gives_up_on_a_crash_loop(tiny
     with serving(log, f"--target={model}", "--api-key=hunter2", *tls) as process:
         address, children = grpc_address(process, log), psutil.Process(process.pid).children()
         assert not any("hunter2" in " ".join(child.cmdline()) for child in children)
-        with specpool.Client(address, ca_file=certificates / "ca.crt") as client, pytest.raises(specpool.AuthenticationError):
+        with (
+            specpool.Client(address, ca_file=certificates / "ca.crt") as client,
+            pytest.raises(specpool.AuthenticationError),
+        ):
             client.status()
         with specpool.Client(address, ca_file=certificates / "ca.crt", api_key="hunter2") as client:
             assert client.status().ready
