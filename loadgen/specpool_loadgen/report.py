@@ -66,7 +66,7 @@ def summarize(record: Record, objectives: Objectives) -> Result:
 
 def table(result: Result) -> str:
     emulated = result["basis"] == "emulated"
-    basis = f"EMULATED, in emulated time (slowed {result['slowdown']:g} times)" if emulated else "measured"
+    basis = f"EMULATED, in emulated time (slowed {result['slowdown']:g} times)" if emulated else result["basis"]
     rows = [
         ("requests", f"{result['completed']} completed, {result['errors']} failed, in {result['window_s']:.1f} s"),
         ("tokens/s", f"{result['tokens_per_s']:.1f}"),
@@ -80,11 +80,21 @@ def table(result: Result) -> str:
     for role, pool in result["pools"].items():
         pulled = f"{pool['kv_bytes_received'] / 1e6:.0f} MB of KV pulled"
         rows.append((f"{role} pool", f"{pool['workers']} workers, {pool['busy']:.0%} busy, {pulled}"))
+    if "redis_busy" in result:
+        rows.append(("Redis", f"{result['redis_busy']:.0%} busy"))
     if emulated:
         warning = "; too high for this run to count: raise the slowdown" if result["host_cpu"] > MOST_HOST_CPU else ""
         rows.append(("host CPU", f"{result['host_cpu']:.0%}{warning}"))
     rows += [("error", f"{count} x {message!r}") for message, count in result["error_messages"].items()]
     return "\n".join([f"{result['model']}: {basis}", *(f"  {label:<18}{text}" for label, text in rows)])
+
+
+def load_of(result: Result) -> str:
+    return load_name(result["settings"]["clients"], result["settings"]["rate"])
+
+
+def load_name(clients: int | None, rate: float | None) -> str:
+    return f"{clients} client{'s' * (clients > 1)}" if clients else f"{rate:g} requests/s"
 
 
 def _latencies_ms(sample: Sample, scale: float) -> tuple[float, float | None, float]:

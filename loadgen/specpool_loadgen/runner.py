@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
@@ -16,9 +16,12 @@ from specpool.errors import SpecpoolError, StartupError
 from specpool.host.resources import usable_cores
 from specpool_loadgen.arrivals import Schedule, arrival_times_s
 from specpool_loadgen.drivers import Driver, Sample
+from specpool_loadgen.progress import Tell, tell_nobody
 from specpool_loadgen.workloads import Request
 
 _MOST_UNDER_WAY = 20_000
+_WATCH_S = 0.25
+_MOST_STATUSES = 240  # beyond which every other one is dropped, and they are read half as often
 _CANCEL_S = 0.5  # gRPC reports a cancelled call later, and to this event loop
 
 
@@ -27,6 +30,7 @@ class Reading:
     time_s: float
     workers: list[specpool.WorkerStatus]
     host_busy_s: float  # for each core that this process may use, within any CPU quota
+    status: specpool.PoolStatus | None = None
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,19 @@ class Record:
     samples: list[Sample]
     first: Reading
     last: Reading
+    statuses: list[tuple[float, specpool.PoolStatus]] = field(default_factory=list)  # from the window, if asked for
 
 
-async def run(driver: Driver, requests: Iterator[Request], schedule: Schedule, status_address: str | None) -> Record:
+async def run(
+    driver: Driver,
+    requests: Iterator[Request],
+    schedule: Schedule,
+    status_address: str | None,
+    *,
+    tell: Tell = tell_nobody,
+    samples_status: bool = False,
+) -> Record:
+    statuses: list[tuple[float, specpool.PoolStatus]] = []
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(driver.close)
         served = await driver.open()
@@ -54,23 +68,30 @@ async def run(driver: Driver, requests: Iterator[Request], schedule: Schedule, s
 
         sending = asyncio.create_task(sender.send_all())
         stack.callback(sending.cancel)
+        stack.callback(asyncio.create_task(sender.keep_telling(tell)).cancel)
         first = start
         if schedule.warmup_s:
             await asyncio.wait([sending], timeout=schedule.warmup_s * (slowdown or 1))
             if sending.done():
                 raise StartupError("every request had ended before --warmup did; send more, or warm up for less")
             first = await _read(gateway)
+        sampling = asyncio.create_task(_sample(gateway if samples_status else None, statuses))
+        stack.callback(sampling.cancel)
         await asyncio.wait([sending], timeout=sender.end_s - time.perf_counter() if schedule.duration_s else None)
         if schedule.duration_s and not schedule.requests:  # an open loop may have sent its last request early
             await asyncio.sleep(sender.end_s - time.perf_counter())
         last = await _read(gateway)
+        sampling.cancel()
+        if samples_status and first.status and last.status:
+            statuses = [(first.time_s, first.status), *statuses, (last.time_s, last.status)]
         if schedule.drain or sending.done():
             await sending
         else:
             sending.cancel()
             await asyncio.wait([sending])
             await asyncio.sleep(_CANCEL_S)
-    return Record(model, driver.protocol, driver.chunks_are_rounds, schedule, slowdown, sender.samples, first, last)
+    protocol, are_rounds = driver.protocol, driver.chunks_are_rounds
+    return Record(model, protocol, are_rounds, schedule, slowdown, sender.samples, first, last, statuses)
 
 
 class _Sender:
@@ -96,6 +117,13 @@ class _Sender:
                 await asyncio.sleep(due_s - time.perf_counter())
                 tasks.create_task(self._send(request, due_s))
 
+    async def keep_telling(self, tell: Tell) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            ended, elapsed_s = len(self.samples) - self._under_way, time.perf_counter() - self._start_s
+            share = max(elapsed_s / (self.end_s - self._start_s), ended / (self._schedule.requests or math.inf))
+            tell(share, f"{ended} requests ended, {self._under_way} under way")
+
     async def _client(self) -> None:
         while time.perf_counter() < self.end_s and (request := next(self._requests, None)):
             await self._send(request, time.perf_counter())
@@ -119,14 +147,25 @@ class _Sender:
         sample.ended_s = time.perf_counter()
 
 
+async def _sample(gateway: specpool.AsyncClient | None, statuses: list[tuple[float, specpool.PoolStatus]]) -> None:
+    every_s = _WATCH_S
+    while gateway:
+        await asyncio.sleep(every_s)
+        with contextlib.suppress(SpecpoolError):
+            status = await gateway.status()
+            statuses.append((time.perf_counter(), status))
+        if len(statuses) > _MOST_STATUSES:
+            statuses[:], every_s = statuses[::2], 2 * every_s
+
+
 async def _read(gateway: specpool.AsyncClient | None, *, must_answer: bool = False) -> Reading:
-    workers = []
+    status = None
     try:
-        workers = list((await gateway.status()).workers) if gateway else []
+        status = await gateway.status() if gateway else None
     except SpecpoolError:  # a gateway that has died under load must not cost the whole run's figures
         if must_answer:
             raise
     times = psutil.cpu_times(percpu=True)
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
     busy_s = sum(sum(cpu) - cpu.idle - getattr(cpu, "iowait", 0) for i, cpu in enumerate(times) if i in allowed)
-    return Reading(time.perf_counter(), workers, busy_s / usable_cores())
+    return Reading(time.perf_counter(), list(status.workers) if status else [], busy_s / usable_cores(), status)

@@ -137,5 +137,5 @@ class Autoscaler:
         if reading.fixed_k == 0:
             return False
         if not self._estimates.draft:  # with no cost model to go by, only a pool that cannot shrink has nothing to gain
-            return plan.split != policy.budget.smallest or not plan.meets
+            return plan.split != policy.budget.smallest or (plan.prediction.goodput > 0 and not plan.meets)
         return self._estimates.planner(reading, policy, _BEST_ACCEPTANCE).plan(plan.split).split.drafts > 0

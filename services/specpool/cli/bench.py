@@ -1,65 +1,63 @@
 """`specpool bench`."""
 
 import asyncio
-import json
 from argparse import Namespace
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-from specpool.cli.values import writable
+from specpool.cli.bench_plan import Outputs, request_source, schedules
 from specpool.client.calls import DEFAULT_ADDRESS
-from specpool.errors import SpecpoolError, StartupError
+from specpool.errors import SpecpoolError
 from specpool_loadgen import workloads
 from specpool_loadgen.arrivals import Schedule
 from specpool_loadgen.drivers import Driver, GrpcDriver, OpenAiDriver
-from specpool_loadgen.prompt_files import read_prompts
-from specpool_loadgen.report import Objectives, summarize, table
-from specpool_loadgen.runner import run
+from specpool_loadgen.pages.bench import bench_page
+from specpool_loadgen.progress import Progress
+from specpool_loadgen.report import Objectives, Result, load_name, load_of, summarize, table
+from specpool_loadgen.runner import Record, run
+from specpool_loadgen.workloads import Request
 
 _RECORDED = ("workload", "prompts", "max_tokens", "ignore_eos", "temperature", "speculation", "seed")
 
 
 def bench(args: Namespace) -> None:
-    schedule = _schedule(args)
-    output = writable(args.output) if args.output else None
-    if args.prompts:
-        requests = workloads.repeating(read_prompts(Path(args.prompts)))
-    else:
-        requests = workloads.BUILT_IN[args.workload](args.seed)
+    loads, outputs = schedules(args, args.timeout), Outputs(args)
     options = {"temperature": args.temperature, "speculation": args.speculation}
-    requests = workloads.with_options(requests, args.seed, args.max_tokens, args.ignore_eos, options)
+    # One stream for all the loads, or each would find the last one's prompts in the prefix cache.
+    requests = workloads.with_options(request_source(args)(), args.seed, args.max_tokens, args.ignore_eos, options)
+    with Progress() as progress:
+        records = asyncio.run(_sweep(args, requests, loads, progress))
+    results = [_result(args, record) for record in records]
 
-    address = args.address or (None if args.url else DEFAULT_ADDRESS)
-    driver: Driver = OpenAiDriver(args.url, args.model) if args.url else GrpcDriver(str(address), args.model)
-    record = asyncio.run(run(driver, requests, schedule, status_address=address))
+    outputs.write("html", lambda: bench_page(results, records[-1]))
+    if len(results) == 1:
+        outputs.report(results[0], table(results[0]))
+    else:
+        text = "\n\n".join(f"{load_of(result)}, {table(result)}" for result in results)
+        outputs.report({"format": "specpool-bench-sweep", "version": 1, "runs": results}, text)
+    if all(result["errors"] and not result["completed"] for result in results):
+        raise SpecpoolError(f"every request failed: {next(iter(results[0]['error_messages']))}")
+
+
+async def _sweep(
+    args: Namespace, requests: Iterator[Request], loads: Sequence[Schedule], progress: Progress
+) -> list[Record]:
+    address, records = args.address or (None if args.url else DEFAULT_ADDRESS), list[Record]()
+    for number, schedule in enumerate(loads, 1):
+        tell = progress.step(f"run {number} of {len(loads)}, {load_name(schedule.clients, schedule.rate)}")
+        driver: Driver = OpenAiDriver(args.url, args.model) if args.url else GrpcDriver(str(address), args.model)
+        try:
+            records.append(await run(driver, requests, schedule, address, tell=tell, samples_status=bool(args.html)))
+        except SpecpoolError as error:
+            if not records:
+                raise
+            progress.note(f"the sweep ends early, without this run: {error}")
+            break
+    return records
+
+
+def _result(args: Namespace, record: Record) -> Result:
     result = summarize(record, Objectives(args.ttft_objective, args.tpot_objective))
-    result["settings"] |= {name: getattr(args, name) for name in _RECORDED} | (
-        {"workload": None} if args.prompts else {}
-    )
-
-    text = json.dumps(result, indent=2)
-    print(text if args.json else table(result))
-    if output:
-        output.write_text(text + "\n")
-    if result["errors"] and not result["completed"]:
-        raise SpecpoolError(f"every request failed: {next(iter(result['error_messages']))}")
-
-
-def _schedule(args: Namespace) -> Schedule:
-    arrivals = args.arrivals or ("bursty" if args.burstiness else "poisson" if args.rate else "closed")
-    if args.burstiness and (arrivals != "bursty" or not 0.01 <= args.burstiness <= 100):
-        raise StartupError("--burstiness is for bursty arrivals, and from 0.01 to 100")
-    if (arrivals == "closed") == bool(args.rate):
-        raise StartupError("--rate goes with poisson and bursty arrivals, and they need it")
-    if args.rate and args.clients:
-        raise StartupError("--clients is for a closed loop, and --rate for an open one; give one of them")
-    clients = None if args.rate else args.clients or 1
-    return Schedule(
-        clients=clients,
-        rate=args.rate,
-        burstiness=(args.burstiness or 3.0) if arrivals == "bursty" else 1.0,
-        requests=args.requests or (None if args.duration else 8 * clients if clients else 100),
-        duration_s=args.duration,
-        warmup_s=args.warmup or 0.0,
-        timeout_s=args.timeout,
-        seed=args.seed,
-    )
+    result["settings"] |= {name: getattr(args, name) for name in _RECORDED}
+    if args.prompts:
+        result["settings"]["workload"] = None
+    return result

@@ -19,6 +19,8 @@ _COMMANDS = {
     "check": ("check", None),
     "profile": ("profile", "server"),
     "bench": ("bench", "bench"),
+    "simulate": ("simulate", "bench"),
+    "advise": ("advise", "server"),
     "generate": ("clients", None),
     "chat": ("clients", None),
     "status": ("clients", None),

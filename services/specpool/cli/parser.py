@@ -5,7 +5,9 @@ from argparse import ArgumentParser
 from importlib.metadata import version
 
 from specpool.cli import values
+from specpool.cli.advise_flags import advise_flags
 from specpool.cli.bench_flags import bench_flags
+from specpool.cli.simulate_flags import simulate_flags
 from specpool.client.calls import DEFAULT_ADDRESS
 from specpool.scheduling.speculation import Speculation
 
@@ -38,6 +40,8 @@ def build_parser() -> ArgumentParser:
     _status(command("status", "List a pool's workers."))
     _check(command("check", "Check that a pool generates text, and that KV moves between its targets."))
     bench_flags(command("bench", "Drive a deployment, and report its speed and latency."))
+    simulate_flags(command("simulate", "Simulate a pool from a profile of its devices."))
+    _engine_flags(advise_flags(command("advise", "Say whether drafts pay, and how many of each to run.")), "target")
     _profile(command("profile", "Measure this device's cost model, and write it to a file."))
     _gateway(command("gateway", "Run one gateway."))
     _draft(command("draft", "Run one draft worker."))

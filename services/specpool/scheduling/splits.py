@@ -91,7 +91,8 @@ class Planner:
         """Prefers the `current` split to any that is only a little better."""
         budget = self._budget
         if not (self._demand.requests or self._demand.tokens_per_s):
-            return Plan(budget.smallest, Prediction(), True, "there is no traffic, so the minimum will do")
+            met = None if self._objectives == Objectives() else True
+            return Plan(budget.smallest, Prediction(), met, "there is no traffic, so the minimum will do")
         if current and not (budget.allows(current) and self._uses_its_drafts(current)):
             current = None
         if current and self.meets(current):
@@ -99,7 +100,7 @@ class Planner:
             return self._explain(cheaper if cheaper and budget.cost(cheaper) < budget.cost(current) else current, True)
         if cheapest := self._cheapest(1):
             return self._explain(cheapest, True)
-        best = self._fastest()
+        best = next(filter(self._uses_its_drafts, self.contenders()))
         if current and budget.cost(best) >= budget.cost(current):
             gain = self._predict(best).goodput / self._predict(current).goodput
             best = best if gain >= _WORTH_MOVING else current
@@ -118,6 +119,12 @@ class Planner:
             prediction = predict(self._hardware, demand, split)
         return False
 
+    def contenders(self) -> list[Split]:
+        """For each number of drafts, the split with as many targets as fit and are of use. Most goodput first."""
+        budget, useful = self._budget, max(math.ceil(self._demand.requests), self._budget.targets.least)
+        splits = (Split(drafts, min(budget.most_targets(drafts), useful)) for drafts in self._draft_counts())
+        return sorted(splits, key=lambda split: -self._predict(split).goodput)
+
     def _cheapest(self, share: float) -> Split | None:
         budget, found = self._budget, list[Split]()
         for drafts in self._draft_counts():
@@ -127,11 +134,6 @@ class Planner:
             index = bisect_left(splits, True, key=lambda split: self.meets(split, share))
             found += filter(self._uses_its_drafts, splits[index : index + 1])
         return min(found, key=lambda split: (budget.cost(split), -self._predict(split).goodput), default=None)
-
-    def _fastest(self) -> Split:
-        budget, useful = self._budget, max(math.ceil(self._demand.requests), self._budget.targets.least)
-        splits = (Split(drafts, min(budget.most_targets(drafts), useful)) for drafts in self._draft_counts())
-        return max(filter(self._uses_its_drafts, splits), key=lambda split: self._predict(split).goodput)
 
     def _draft_counts(self) -> Iterator[int]:
         """Every small count, and then steps of an eighth."""

@@ -1,0 +1,144 @@
+"""The simulator and the advice, beside pools that really run. docs/performance.md gives the method.
+
+`emulated`, `advised` and `real` measure, and add to the files in --data. `compare` needs only those files.
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pool_runs import Case, measure
+from specpool.cli import advise_measuring
+from specpool.cli.main import main as specpool
+from specpool.cli.parser import build_parser
+from specpool.cli.simulate_subjects import from_measurements, named_profile
+from specpool.scheduling.batching import BatchLimits
+from specpool.scheduling.capacity import Split
+from specpool.scheduling.speculation import Speculation
+from specpool_loadgen import workloads
+from specpool_loadgen.advice.measurements import read_measurements
+from specpool_loadgen.arrivals import Schedule
+from specpool_loadgen.simulator.run import simulate
+from specpool_loadgen.simulator.scripts import invented
+from specpool_loadgen.simulator.setup import Setup
+from trials import GPU_FLAGS, pool, send, steady_from_the_start
+
+PROFILE = "rtx4090-qwen3-assumed-3ms-draft"
+TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Each group runs at once.
+EMULATED = (
+    (Case(1, 1, 4), Case(1, 3, 64), Case(0, 8, 128)),
+    (Case(0, 2, 32), Case(2, 2, 128, k=4), Case(1, 7, 64, 0.9)),
+    (Case(1, 1, 32, 0.4), Case(1, 2, 16, 0.9), Case(2, 6, 128, 0.8)),
+    (Case(0, 4, 256, slowdown=7), Case(1, 5, 48, 0.65, 2, 7), Case(4, 4, 32, 0.8, slowdown=7)),
+)
+QUESTIONS = (((2, 8, 0.73), (4, 32, 0.8), (8, 96, 0.9)), ((3, 24, 0.6), (4, 160, 0.5), (6, 48, 0.73)))  # as in `ask`
+ADVISED_SLOWDOWN = 6.0
+SAMPLES, ANSWER_TOKENS = 16, 48
+# Clients, requests and k, on one stream of prompts. Those of the first two runs are the ones that were measured.
+REAL_RUNS = ((1, 8, None), (8, 8, None), (1, 3, 0), (8, 8, 0))
+
+Row = dict[str, Any]
+
+
+def advice(*flags: object) -> Row:
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.redirect_stderr(io.StringIO()):
+        specpool(["advise", "--json", *map(str, flags)])
+    return dict(json.loads(printed.getvalue()))
+
+
+def ask(budget: int, clients: int, acceptance: float) -> Row:
+    limits = [f"--{role}{name.replace('_', '-')}={n}" for name, n in GPU_FLAGS.items() for role in ("", "draft-")]
+    question = f"--budget={budget}", f"--clients={clients}", f"--acceptance={acceptance}"
+    return advice(f"--profile={PROFILE}", f"--host-speed={ADVISED_SLOWDOWN}", *question, *limits)
+
+
+def advised(group: int, data: Path) -> None:
+    cases = []
+    for budget, clients, acceptance in QUESTIONS[group]:
+        answer = ask(budget, clients, acceptance)
+        cases.append(Case(answer["drafts"], answer["targets"], clients, acceptance, None, ADVISED_SLOWDOWN, 2, 6))
+    measure(cases, data / "advised-pools.jsonl")
+
+
+def real(seed: int, data: Path) -> None:
+    """The pool runs straight after the measuring, since this machine's speed drifts."""
+    flags = [f"--target={TARGET}", f"--draft={DRAFT}", f"--samples={SAMPLES}", f"--max-tokens={ANSWER_TOKENS}"]
+    measurements = advise_measuring.measure(build_parser().parse_args(["advise", *flags, f"--seed={seed}"]))
+    (data / f"cpu-measurements-{seed}.json").write_text(measurements.model_dump_json() + "\n")
+    requests = workloads.with_options(workloads.chat(seed), seed, ANSWER_TOKENS, False, {})
+    with pool(TARGET, DRAFT) as rig, (data / "cpu-pools.jsonl").open("a") as file:
+        for clients, count, k in REAL_RUNS:
+            _, result = send(rig, requests, Schedule(clients=clients, requests=count), speculation=k)
+            print(json.dumps({"seed": seed, "k": k, "result": result}), file=file, flush=True)
+
+
+def compare(data: Path) -> None:
+    def rows(name: str) -> list[Row]:
+        return [json.loads(line) for line in (data / name).read_text().splitlines()] if (data / name).exists() else []
+
+    def show(what: str, case: object, expected: Row, got: Row) -> None:
+        rate, error = got["tokens_per_s"], expected["tokens_per_s"] / got["tokens_per_s"] - 1
+        figures = {got["basis"]: round(rate, 1), "error": round(error, 3), "host_cpu": round(got["host_cpu"], 2)}
+        print(json.dumps({"of": what, "case": case, **figures}), flush=True)
+
+    for row in rows("emulated-pools.jsonl"):
+        show("simulate", row["case"], simulate_case(Case(**row["case"])), row["result"])
+    for row, question in zip(rows("advised-pools.jsonl"), itertools.chain(*QUESTIONS), strict=False):
+        answer = ask(*question)
+        case = row["case"] | {"advised_now": f"{answer['drafts']} + {answer['targets']}"}
+        show("advise", case, answer["expected"], row["result"])
+    for seed, own in itertools.groupby(rows("cpu-pools.jsonl"), key=lambda row: row["seed"]):
+        path, runs = data / f"cpu-measurements-{seed}.json", list(own)
+        measurements, args = read_measurements(path), build_parser().parse_args(["advise"])
+        subject = from_measurements(args, measurements, measurements.drafts[0])
+        scripts = subject.scripts()
+        for row in runs:
+            settings, speculation = row["result"]["settings"], Speculation(row["k"])
+            setup = replace(subject.setup, split=Split(1, 1), shared_device=True, speculation=speculation)
+            schedule = Schedule(clients=settings["clients"], requests=settings["requests"])
+            case = {"seed": seed, "clients": settings["clients"], "k": row["k"]}
+            show("simulate", case, simulate(setup, scripts, schedule).result, row["result"])
+        for row in (row for row in runs if row["k"] is None):
+            clients = row["result"]["settings"]["clients"]
+            answer = advice(f"--measurements={path}", f"--clients={clients}")
+            show(
+                "advise", {"seed": seed, "clients": clients, "pays": answer["pays"]}, answer["expected"], row["result"]
+            )
+
+
+def simulate_case(case: Case) -> Row:
+    size, tokens = GPU_FLAGS.values()
+    limits, speculation = BatchLimits(size, tokens, 8 * size), Speculation(case.k, lookup=False)
+    split = Split(case.drafts, case.targets)
+    setup = Setup(named_profile(PROFILE), split, limits, limits, speculation, host_speed=case.slowdown)
+    schedule = Schedule(clients=case.clients, warmup_s=case.warmup_s, duration_s=case.duration_s, drain=False)
+    return simulate(setup, invented(steady_from_the_start(case.clients), case.acceptance, 0), schedule).result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=("emulated", "advised", "real", "compare"))
+    parser.add_argument("numbers", type=int, nargs="*", help="the groups to run, or for `real` the seeds")
+    parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data")
+    args = parser.parse_args()
+    if args.action == "compare":
+        compare(args.data)
+    elif args.action == "emulated":
+        for group in args.numbers or range(len(EMULATED)):
+            measure(EMULATED[group], args.data / "emulated-pools.jsonl")
+    elif args.action == "advised":
+        for group in args.numbers or range(len(QUESTIONS)):
+            advised(group, args.data)
+    else:
+        for seed in args.numbers or (0, 1):
+            real(seed, args.data)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Whether drafts pay, which one, and how many of each."""

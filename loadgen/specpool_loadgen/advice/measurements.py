@@ -1,0 +1,87 @@
+"""The file that `advise --save` writes: what models said to a sample of prompts, and what their passes cost."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from specpool.engine.sampling import Choice
+from specpool.errors import StartupError
+from specpool.models.profile import Profile
+from specpool_loadgen.simulator.scripts import Script
+
+VERSION = 1
+
+_Tokens = Annotated[list[Annotated[int, Field(ge=0, le=0x10FFFF)]], Field(min_length=1)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+
+class Answer(_Section):
+    preview: str  # of the prompt
+    prompt: _Tokens
+    tokens: _Tokens
+    max_tokens: int
+
+
+class DraftMeasurements(_Section):
+    model: str
+    profile: Profile
+    guesses: list[list[Choice]]  # for each token of each answer
+
+
+class Measurements(_Section):
+    format: Literal["specpool-measurements"]
+    version: Literal[1]
+    target: str
+    engine: dict[Literal["dtype", "quantization"], str] = {}  # the target's flags, where they were not the defaults
+    draft_quantization: str = "auto"
+    tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
+    answers: Annotated[list[Answer], Field(min_length=1)]
+    drafts: Annotated[list[DraftMeasurements], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _agrees_in_length(self) -> Self:
+        lengths = [len(answer.tokens) for answer in self.answers]
+        if any(list(map(len, draft.guesses)) != lengths for draft in self.drafts):
+            raise ValueError("a draft needs one guess for each token of each answer")
+        if any(len(answer.tokens) > answer.max_tokens for answer in self.answers):
+            raise ValueError("an answer is longer than its max_tokens")
+        return self
+
+    def draft_named(self, name: str | None) -> DraftMeasurements:
+        if draft := next((draft for draft in self.drafts if name in (None, draft.model)), None):
+            return draft
+        raise StartupError(f"{name} was not measured; there are {', '.join(draft.model for draft in self.drafts)}")
+
+    def scripts(self, draft: DraftMeasurements) -> list[Script]:
+        pairs = zip(self.answers, draft.guesses, strict=True)
+        return [Script(answer.prompt, answer.tokens, guesses, answer.max_tokens) for answer, guesses in pairs]
+
+    def acceptances(self, draft: DraftMeasurements) -> list[float]:
+        """For each prompt."""
+        return [
+            sum(guess.token == token for guess, token in zip(script.guesses, script.answer, strict=True))
+            / len(script.answer)
+            for script in self.scripts(draft)
+        ]
+
+
+def read_measurements(path: Path) -> Measurements:
+    try:
+        content = json.loads(path.read_bytes())
+        version = content.get("version") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > VERSION:
+            raise StartupError(f"{path} is of version {version}, and this release reads up to {VERSION}")
+        return Measurements.model_validate(content)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except ValidationError as error:
+        problem = next((each for each in error.errors() if each["loc"] == ("format",)), error.errors()[0])
+        where = ".".join(map(str, problem["loc"])) or "the file"
+        raise StartupError(f"{path} is not as `advise --save` writes it: {where}: {problem['msg']}") from None
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error

@@ -1,0 +1,47 @@
+"""The flags of `specpool advise`, but for the engine's."""
+
+from argparse import ArgumentParser
+
+from specpool.cli import values
+from specpool.cli.bench_flags import PROMPTS_HELP, WORKLOADS, report_flags
+from specpool.cli.simulate_flags import draft_limit_flags, host_speed_flag, share
+
+_count = values.whole_number(1)
+
+
+def advise_flags(parser: ArgumentParser) -> ArgumentParser:
+    group = parser.add_argument_group("what to measure")
+    add = group.add_argument
+    add("--target", metavar="MODEL", help="a Hugging Face name or a folder")
+    add("--draft", action="append", default=[], metavar="MODEL", help="a candidate; may be repeated")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument("--prompts", metavar="FILE", help=PROMPTS_HELP)
+    source.add_argument("--workload", choices=WORKLOADS, help="built in (default chat, or paper without --target)")
+    add("--samples", type=_count, default=16, metavar="N", help="prompts to answer, at most (default 16)")
+    add("--max-tokens", type=_count, metavar="N", help="of an answer (default: the prompt's own, or 128)")
+    add("--ignore-eos", action="store_true", help="always generate --max-tokens")
+    add("--temperature", type=float, default=0.0, metavar="X", help="default 0")
+    add("--seed", type=int, default=0, help="for the sample of prompts, sampling and simulation (default 0)")
+    add("--draft-device", type=values.device, metavar="auto|cpu|cuda[:N]", help="default: as --device")
+    add("--draft-quantization", choices=("auto", "none", "int8"), default="auto", help="auto: int8 on CPU kernels")
+    draft_limit_flags(add)
+
+    add = parser.add_argument_group("or what to take as known").add_argument
+    summary = "step costs: a file or a built-in name, for each candidate. Without --target, its acceptance too"
+    add("--profile", action="append", default=[], help=summary)
+    add("--acceptance", type=share, metavar="SHARE", help="in place of the profiles'")
+    add("--measurements", metavar="FILE", help="from --save, in place of --target and --draft")
+    host_speed_flag(add)
+
+    group = parser.add_argument_group("the question")
+    load, add = group.add_mutually_exclusive_group(), group.add_argument
+    summary = "default 1, which draft and target share as under `serve`; with an objective, the fewest of up to 64"
+    add("--budget", type=values.whole_number(1, 1024), metavar="DEVICES", help=summary)
+    add("--draft-cost", type=values.positive, default=1.0, metavar="X", help="of a draft's device; a target's is 1")
+    load.add_argument("--clients", type=_count, metavar="N", help="who each wait for their answer (default 1 a device)")
+    load.add_argument("--rate", type=values.positive, metavar="PER_SECOND", help="mean requests a second")
+
+    add = report_flags(parser)
+    add("--values", metavar="FILE", help="write Helm values for the advised pool")
+    add("--save", metavar="FILE", help="write what was measured, for --measurements")
+    return parser

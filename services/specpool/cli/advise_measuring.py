@@ -1,0 +1,134 @@
+"""The part of `specpool advise` that runs models: one at a time, the target and then each draft."""
+
+import itertools
+import logging
+import random
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from specpool.cli.engine_settings import engine_settings
+from specpool.cli.profile import apart, describe, draft_settings
+from specpool.engine.sampling import Choice
+from specpool.errors import InvalidRequestError, StartupError
+from specpool.limits import MAX_SPECULATION
+from specpool.models.checkpoint import Checkpoint, open_checkpoint
+from specpool.models.emulated import is_emulated
+from specpool.models.profile import Profile, StageProfile
+from specpool.models.tokenizer import Tokenizer, tokenizer_mismatch
+from specpool.params import check_token_ids, resolve, to_params
+from specpool.scheduling.blocks import BLOCK_TOKENS
+from specpool.worker.loaders import EngineSettings
+from specpool.worker.setup import start_engine
+from specpool_loadgen import workloads
+from specpool_loadgen.advice.measurements import Answer, DraftMeasurements, Measurements
+from specpool_loadgen.advice.recorder import Prompt, Recorder
+from specpool_loadgen.progress import Progress
+from specpool_loadgen.prompt_files import read_prompts
+from specpool_loadgen.workloads import Request
+
+_PREVIEW_CHARACTERS = 160
+_NOTES = ["Measured by `specpool advise`: pass times and acceptance.", "Assumed: the link and host bandwidths."]
+
+
+def measure(args: Namespace) -> Measurements:
+    if any(map(is_emulated, (args.target, *args.draft))):
+        raise StartupError("an emulated device has nothing to measure; give its --profile instead")
+    logging.getLogger("specpool").setLevel(logging.WARNING)  # a worker's log would break up the line of progress
+    requests, target = _sample(args), open_checkpoint(args.target)
+    tokenizer, drafts = Tokenizer(target), [open_checkpoint(name) for name in args.draft]
+    for name, draft in zip(args.draft, drafts, strict=True):
+        if Tokenizer(draft).id != tokenizer.id:
+            raise tokenizer_mismatch(name, args.target)
+    longest = min(args.max_model_len or target.max_length, *(each.max_length for each in (target, *drafts)))
+    prompts = [_prompt(number, request, tokenizer, target, longest) for number, request in requests]
+
+    settings = engine_settings(args, "target", args.target)
+    tokens, target_profile, device = apart(settings, _answer, settings, prompts)
+    answers = [
+        Answer(preview=_preview(request), prompt=prompt.tokens, tokens=own, max_tokens=prompt.params.max_tokens)
+        for (_, request), prompt, own in zip(requests, prompts, tokens, strict=True)
+    ]
+    measured = []
+    for name in args.draft:
+        settings = draft_settings(args, name)
+        guesses, draft_profile = apart(settings, _guess, settings, prompts, tokens)
+        pairs = list(zip(itertools.chain(*guesses), itertools.chain(*tokens), strict=True))
+        profile = Profile(
+            format="specpool-profile",
+            version=1,
+            device=device,
+            basis="measured",
+            notes=_NOTES,
+            acceptance=sum(guess.token == token for guess, token in pairs) / len(pairs),
+            target=target_profile,
+            draft=draft_profile,
+        )
+        measured.append(DraftMeasurements(model=name, profile=profile, guesses=guesses))
+    given = {"dtype": (args.dtype, "auto"), "quantization": (args.quantization, "none")}
+    return Measurements(
+        format="specpool-measurements",
+        version=1,
+        target=args.target,
+        engine={flag: value for flag, (value, default) in given.items() if value != default},
+        draft_quantization=args.draft_quantization,
+        tensor_parallel=args.tensor_parallel,
+        answers=answers,
+        drafts=measured,
+    )
+
+
+def _sample(args: Namespace) -> list[tuple[int, Request]]:
+    """With each one's number in its file. A file is often sorted by task, so its first prompts would not do."""
+    if args.prompts:
+        every = read_prompts(Path(args.prompts))
+    else:
+        every = list(itertools.islice(workloads.BUILT_IN[args.workload or "chat"](args.seed), args.samples))
+    picks = sorted(random.Random(args.seed).sample(range(len(every)), min(args.samples, len(every))))
+    options = {"temperature": args.temperature}
+    requests = workloads.with_options((every[i] for i in picks), args.seed, args.max_tokens, args.ignore_eos, options)
+    return [(index + 1, request) for index, request in zip(picks, requests, strict=True)]
+
+
+def _prompt(number: int, request: Request, tokenizer: Tokenizer, target: Checkpoint, longest: int) -> Prompt:
+    try:
+        if request.messages:
+            tokens = tokenizer.encode_chat(request.messages)
+        else:
+            tokens = request.prompt if isinstance(request.prompt, list) else tokenizer.encode(request.prompt or "")
+        check_token_ids("it", tokens, target.vocab_size)
+        sizes = {"prompt_length": len(tokens), "max_model_len": longest, "vocab_size": target.vocab_size}
+        return Prompt(tokens, resolve(to_params(request.options), eos_ids=target.eos_ids, **sizes))
+    except InvalidRequestError as error:
+        raise StartupError(f"prompt {number}: {error}") from error
+
+
+def _preview(request: Request) -> str:
+    text = request.messages[-1]["content"] if request.messages else str(request.prompt)
+    return text[:_PREVIEW_CHARACTERS] + "…" * (len(text) > _PREVIEW_CHARACTERS)
+
+
+def _answer(settings: EngineSettings, prompts: list[Prompt]) -> tuple[list[list[int]], StageProfile, str]:
+    with Progress() as progress:
+        recorder = _load("target", settings, prompts, progress)
+        answers = recorder.answer(prompts, progress.step(f"answering {len(prompts)} prompts"))
+    return answers, *describe(recorder.engine, settings, recorder.cost())
+
+
+def _guess(
+    settings: EngineSettings, prompts: list[Prompt], answers: list[list[int]]
+) -> tuple[list[list[Choice]], StageProfile]:
+    with Progress() as progress:
+        recorder = _load("draft", settings, prompts, progress)
+        guesses = recorder.guess(prompts, answers, progress.step("guessing the answers"))
+    return guesses, describe(recorder.engine, settings, recorder.cost())[0]
+
+
+def _load(role: str, settings: EngineSettings, prompts: list[Prompt], progress: Progress) -> Recorder:
+    progress.step(f"loading {settings.source}")
+    on_gpu = settings.devices.is_cuda
+    engine = start_engine(role, replace(settings, host_cache_bytes=0), measure_thoroughly=on_gpu)
+    needed = max(len(prompt.tokens) + prompt.params.max_tokens for prompt in prompts)
+    if (has := engine.scheduler.blocks.count * BLOCK_TOKENS) < needed + 2 * MAX_SPECULATION:
+        raise StartupError(f"{settings.source} has KV for {has} tokens, too few for {needed}; raise --kv-cache-size")
+    return Recorder(engine, refits=not on_gpu)
