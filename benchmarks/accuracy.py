@@ -1,6 +1,6 @@
 """The simulator and the advice, beside pools that really run. docs/performance.md gives the method.
 
-`emulated`, `advised` and `real` measure, and add to the files in --data. `compare` needs only those files.
+`emulated`, `advised`, `real` and `interleaved` measure, and add to the files in --data. `compare` needs only those files.
 """
 
 import argparse
@@ -8,20 +8,27 @@ import contextlib
 import io
 import itertools
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 from pool_runs import Case, measure
 from specpool.cli import advise_measuring
+from specpool.cli.engine_settings import engine_settings
 from specpool.cli.main import main as specpool
 from specpool.cli.parser import build_parser
 from specpool.cli.simulate_subjects import from_measurements, named_profile
+from specpool.models.profile import StageProfile
 from specpool.scheduling.batching import BatchLimits
 from specpool.scheduling.capacity import Split
+from specpool.scheduling.cost import CostModel
 from specpool.scheduling.speculation import Speculation
+from specpool.worker.setup import start_engine
 from specpool_loadgen import workloads
 from specpool_loadgen.advice.measurements import read_measurements
+from specpool_loadgen.advice.recorder import Recorder
 from specpool_loadgen.arrivals import Schedule
 from specpool_loadgen.simulator.run import simulate
 from specpool_loadgen.simulator.scripts import invented
@@ -36,12 +43,16 @@ EMULATED = (
     (Case(0, 2, 32), Case(2, 2, 128, k=4), Case(1, 7, 64, 0.9)),
     (Case(1, 1, 32, 0.4), Case(1, 2, 16, 0.9), Case(2, 6, 128, 0.8)),
     (Case(0, 4, 256, slowdown=7), Case(1, 5, 48, 0.65, 2, 7), Case(4, 4, 32, 0.8, slowdown=7)),
+    (Case(1, 1, 4, slowdown=10), Case(1, 3, 64, slowdown=10)),
 )
 QUESTIONS = (((2, 8, 0.73), (4, 32, 0.8), (8, 96, 0.9)), ((3, 24, 0.6), (4, 160, 0.5), (6, 48, 0.73)))  # as in `ask`
 ADVISED_SLOWDOWN = 6.0
 SAMPLES, ANSWER_TOKENS = 16, 48
 # Clients, requests and k, on one stream of prompts. Those of the first two runs are the ones that were measured.
 REAL_RUNS = ((1, 8, None), (8, 8, None), (1, 3, 0), (8, 8, 0))
+# Clients, waves and k; then the sizes of the passes that are timed around each wave.
+INTERLEAVED_RUNS = ((1, 16, None), (8, 2, None), (1, 4, 0), (8, 2, 0))
+TIMED_SIZES = {1: (1, 2, 3, 4, 6, 8, 32), 8: (1, 4, 8, 8, 12, 16, 128)}
 
 Row = dict[str, Any]
 
@@ -78,6 +89,29 @@ def real(seed: int, data: Path) -> None:
             print(json.dumps({"seed": seed, "k": k, "result": result}), file=file, flush=True)
 
 
+def interleaved(seed: int, data: Path) -> None:
+    """Takes the drift out: a second copy of the target has its passes timed between the pool's waves of requests."""
+    args = build_parser().parse_args(["advise", "--kv-cache-size=256MiB"])
+    engine = start_engine("target", engine_settings(args, "target", TARGET))
+    requests = workloads.with_options(workloads.chat(seed), seed, ANSWER_TOKENS, False, {})
+    with pool(TARGET, DRAFT) as rig, (data / "cpu-pools-interleaved.jsonl").open("a") as file:
+        for clients, waves, k in INTERLEAVED_RUNS:
+            recorder, results = Recorder(engine, refits=True), []
+            for wave in range(waves + 1):
+                for size in TIMED_SIZES[clients]:
+                    recorder.time_pass(size)
+                if wave < waves:
+                    results.append(send(rig, requests, Schedule(clients=clients, requests=clients), speculation=k)[1])
+            row = {"seed": seed, "clients": clients, "waves": waves, "k": k, "cost": recorder.cost()}
+            print(json.dumps(row | {"result": together(results)}), file=file, flush=True)
+
+
+def together(results: list[Row]) -> Row:
+    tokens = sum(result["tokens_per_s"] * result["window_s"] for result in results)
+    kept = {name: results[0].get(name) for name in ("basis", "host_cpu")}
+    return kept | {"tokens_per_s": tokens / sum(result["window_s"] for result in results)}
+
+
 def compare(data: Path) -> None:
     def rows(name: str) -> list[Row]:
         return [json.loads(line) for line in (data / name).read_text().splitlines()] if (data / name).exists() else []
@@ -110,6 +144,30 @@ def compare(data: Path) -> None:
             show(
                 "advise", {"seed": seed, "clients": clients, "pays": answer["pays"]}, answer["expected"], row["result"]
             )
+    compare_interleaved(rows("cpu-pools-interleaved.jsonl"), data, show)
+
+
+def compare_interleaved(rows: list[Row], data: Path, show: Callable[[str, object, Row, Row], None]) -> None:
+    for row in rows:
+        path, clients, waves = data / f"cpu-measurements-{row['seed']}.json", row["clients"], row["waves"]
+        measurements, case = read_measurements(path), {name: row[name] for name in ("seed", "clients", "k")}
+        profile = measurements.drafts[0].profile
+        sizes = profile.target.model, profile.target.kv_bytes_per_token, profile.target.kv_cache_bytes
+        profile = profile.model_copy(update={"target": StageProfile.of(*sizes, CostModel(*row["cost"]))})
+        subject = from_measurements(
+            build_parser().parse_args(["advise"]), measurements, measurements.drafts[0], profile
+        )
+        setup = replace(subject.setup, split=Split(1, 1), shared_device=True, speculation=Speculation(row["k"]))
+        # A lone client's waves are one closed loop, over which the pool learns as the real one did.
+        loads = [Schedule(clients=1, requests=waves)] if clients == 1 else [Schedule(clients, requests=clients)] * waves
+        scripts = subject.scripts()
+        expected = together([simulate(setup, scripts, load).result for load in loads])
+        show("simulate, interleaved", case, expected, row["result"])
+        if row["k"] is None:
+            with NamedTemporaryFile("w", suffix=".json") as file:
+                print(profile.model_dump_json(), file=file, flush=True)
+                answer = advice(f"--measurements={path}", f"--profile={file.name}", f"--clients={clients}")
+            show("advise, interleaved", case | {"pays": answer["pays"]}, answer["expected"], row["result"])
 
 
 def simulate_case(case: Case) -> Row:
@@ -123,8 +181,8 @@ def simulate_case(case: Case) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=("emulated", "advised", "real", "compare"))
-    parser.add_argument("numbers", type=int, nargs="*", help="the groups to run, or for `real` the seeds")
+    parser.add_argument("action", choices=("emulated", "advised", "real", "interleaved", "compare"))
+    parser.add_argument("numbers", type=int, nargs="*", help="the groups to run, or on the CPU the seeds")
     parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data")
     args = parser.parse_args()
     if args.action == "compare":
@@ -136,8 +194,8 @@ def main() -> None:
         for group in args.numbers or range(len(QUESTIONS)):
             advised(group, args.data)
     else:
-        for seed in args.numbers or (0, 1):
-            real(seed, args.data)
+        for seed in args.numbers or [0]:
+            (real if args.action == "real" else interleaved)(seed, args.data)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,11 @@ def test_an_easy_objective_takes_few_devices():
     assert (easy.split, easy.meets) == ((0, 1), True)
 
 
+def test_an_idle_pool_meets_only_objectives_that_it_has():
+    assert plan(0, Objectives()).meets is None
+    assert plan(0, EASY).meets is True
+
+
 def test_a_cheap_slow_draft_is_given_several_replicas():
     slow = replace(HARDWARE.draft, cost=CostModel((1, 32, 128), (0.004, 0.011, 0.035)))
     assert plan(48, Objectives(), budget(4, draft_weight=0.25), draft=slow, acceptance=0.9).split.drafts >= 2

@@ -1,6 +1,7 @@
 """`specpool bench` against running pools."""
 
 import json
+import re
 
 import pytest
 
@@ -42,6 +43,17 @@ def test_a_prompt_file_runs_for_a_duration_and_its_failures_are_counted(pool, tm
     assert (status, result["pools"]) == (0, {})
     assert abs(result["completed"] - result["errors"]) <= 1 < result["errors"]
     assert "the prompt is empty" in printed
+
+
+def test_a_sweep_runs_each_load_and_samples_every_worker(pool, tmp_path):
+    flags = (f"--address={pool.address}", "--clients=3,1", "--max-tokens=20", f"--html={tmp_path / 'report.html'}")
+    status, printed, sweep = bench(tmp_path, *flags)
+    assert (status, sweep["format"], sweep["version"]) == (0, "specpool-bench-sweep", 1), printed
+    assert [(run["settings"]["clients"], run["completed"]) for run in sweep["runs"]] == [(1, 8), (3, 24)]
+    assert "run 2 of 2, 3 clients" in printed
+    page = (tmp_path / "report.html").read_text()
+    assert "Sampled, not exact" in page
+    assert re.search(r"<title>target-\w+: \d+ batches", page)
 
 
 @pytest.mark.parametrize(

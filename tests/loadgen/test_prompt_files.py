@@ -31,20 +31,73 @@ def test_each_form_opens_in_each_encoding(encoding, newline, tmp_path):
     assert read("a.txt", f"{TEXT}\n \n{TEXT}\n") == [QUESTION] * 2
 
 
+def asked(*texts):
+    return [Request(messages=[{"role": "user", "content": text}]) for text in texts]
+
+
+TWO = asked("Why, then?", 'Say "hi"')
+CHAT = [Request(messages=[{"role": "system", "content": "s"}, {"role": "user", "content": "u"}])]
+LIMITED = [Request("a\nb", options={"max_tokens": 7}), Request("c")]
+FORMS = {
+    "pretty.jsonl": ('{\n  "turns": ["Why, then?"]\n}\n\n{\n  "turns": ["Say \\"hi\\""]\n}', TWO),
+    "wrapped.json": ('{"version": 1, "tags": ["x"], "Prompts": ["Why, then?", "Say \\"hi\\""]}', TWO),
+    "deep.json": ('{"set": {"train": [{"Question": "Why, then?"}, {"QUERY": "Say \\"hi\\""}]}}', TWO),
+    "viewer.json": ('{"features": [{"name": "q"}], "rows": [{"row": {"question": "a"}}]}', asked("a")),
+    "by-id.json": ('{"1": {"question": "a"}, "2": {"question": "b"}}', asked("a", "b")),
+    "sharegpt.json": ('{"conversations": [{"Conversations": [{"From": "Human", "Value": "a"}]}]}', asked("a")),
+    "alpaca.json": ('[{"instruction": "a", "input": "b"}, {"instruction": "c", "input": ""}]', asked("a\n\nb", "c")),
+    "one-chat.json": ('[{"Role": "System", "Content": "s"}, {"role": "USER", "content": "u"}]', CHAT),
+    "chats.jsonl": ('[{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]\n' * 2, CHAT * 2),
+    "parts.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}]}', asked("a")),
+    "joined.jsonl": ('{"question": "a"}\n\ufeff{"question": "b", "messages": null}', asked("a", "b")),
+    "json.txt": ('[\n  {"question": "a"}\n]', asked("a")),
+    "brackets.txt": ('["x"] is a list\n{a} is a set\nprompt', asked('["x"] is a list', "{a} is a set", "prompt")),
+    "commas.csv": ('id,prompt,max_tokens\n1,"a\nb",7\n,,\n2,c,\n', LIMITED),
+    "excel.CSV": ('sep=;\nMy prompts;;\n\nID; Prompt ;Max Tokens\n1;"a\nb";7.0\n2;c\n', LIMITED),
+    "tabs.tsv": ('question\tnote\nWhy, then?\tx\nSay "hi"\t\n', TWO),
+    "sheet.txt": ('id\tQuestion\n1\tWhy, then?\n2\t"Say ""hi"""\n', TWO),
+    "pipes.csv": ("id|question\n1|a\nid|question\n2|b\n", asked("a", "b")),
+    "one-column.csv": ('question\nWhy, then?\n"Say ""hi"""\n', TWO),
+    "no-header.csv": ('Why, then?\nSay "hi"\n', TWO),
+    "pandas.csv": (",turns\n0,\"['a', 'b']\"\n", asked("a")),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n"), ("utf-8-sig", "\r")])
+def test_files_as_people_save_them(name, encoding, newline, tmp_path):
+    text, expected = FORMS[name]
+    (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
+    assert read_prompts(tmp_path / name) == expected
+
+
 @pytest.mark.parametrize(
-    ("content", "cause"),
+    ("suffix", "content", "cause"),
     [
-        (b"\n", "no prompts"),
-        (b'{"prompt": "a"}\n{"prompt": ', "line 2: not valid JSON"),
-        (b'{"text": "a"}', "line 1: expected"),
-        (b'[{"prompt": "a"}, 5]', "entry 2: expected"),
-        (b'{"messages": []}', "line 1: expected"),
-        (b'{"body": "messages"}', "line 1: expected"),
-        (b'{"prompt": "a", "max_tokens": 0}', "line 1: expected"),
-        (b"caf\xe9", "not UTF-8"),
+        ("jsonl", b"\n", "no prompts"),
+        ("json", b'{"prompts": []}', "no prompts"),
+        ("jsonl", b'{"prompt": "a"}\n{"prompt": ', "line 2: not valid JSON"),
+        ("jsonl", b'{"prompt": "a"\n{"prompt": "b"}', "line 1: not valid JSON"),
+        ("json", b'[\n{"prompt": "a"},\n{"prompt": b}]', "line 3: not valid JSON"),
+        ("jsonl", b'{"title": "a"}', "line 1: expected one of the keys .* it has .'title'"),
+        ("json", b'[{"prompt": "a"},\n\n 5]', "line 3, entry 2: expected text"),
+        ("json", b'{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "any of .'train', 'test'"),
+        ("jsonl", b'{"messages": []}', "line 1: expected messages"),
+        ("jsonl", b'{"conversations": [{"from": "gpt", "value": "a"}]}', "line 1: expected a turn from human"),
+        ("jsonl", b'{"body": "messages"}', "line 1: expected"),
+        ("jsonl", b'{"prompt": "a", "max_tokens": 0}', "line 1: expected max_tokens"),
+        ("jsonl", b'{"prompt": "\\ud83d"}', "line 1: .* half of one"),
+        ("txt", b"tea\ncaf\xe9", "line 2: not UTF-8"),
+        ("txt", "tea".encode("utf-16-le"), "line 1: not UTF-8"),
+        ("csv", b"id,title\n1,a\n", "line 1: expected a column named"),
+        ("csv", b'id,prompt\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells under 2 columns"),
+        ("csv", b'id,prompt\n1,"a\n2,b\n', "line 2: a quote is not closed"),
+        ("csv", b"id,prompt\n1,a\n2,\n", "line 3: the prompt cell is empty"),
+        ("csv", b"prompt,Prompt\na,b\n", "line 1: two columns"),
+        ("csv", b"prompt;max_tokens\na;1.000\n", "line 2: expected max_tokens"),
     ],
 )
-def test_a_bad_file_is_named_with_its_line(content, cause, tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(content)
+def test_a_bad_file_is_named_with_its_line(suffix, content, cause, tmp_path):
+    (tmp_path / f"a.{suffix}").write_bytes(content)
     with pytest.raises(StartupError, match=cause):
-        read_prompts(tmp_path / "a.jsonl")
+        read_prompts(tmp_path / f"a.{suffix}")

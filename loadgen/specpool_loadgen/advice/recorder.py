@@ -96,6 +96,12 @@ class Recorder:
             self._reach(done / len(prompts), tell)
         return guesses
 
+    def time_pass(self, tokens: int) -> None:
+        """A small pass is taken for a round, and a large one for a prompt."""
+        self.engine.scheduler.blocks.grow(self._scratch, tokens)
+        segment = Segment([0] * tokens, 0, self._scratch.blocks, tokens if tokens <= _SMALL_SIZES[-1] else 1)
+        self._pass([segment], [Reader(self._sampler(Prompt([], SamplingParams())), ())])
+
     def cost(self) -> CostModel:
         return refitted(self._profiled, self._timed) if self._refits else self._profiled
 
@@ -103,10 +109,8 @@ class Recorder:
         return Sampler(prompt.params, len(prompt.tokens), self.engine.model.vocab_size)
 
     def _reach(self, share: float, tell: Tell) -> None:
-        reader = Reader(self._sampler(Prompt([], SamplingParams())), ())
         while self._refits and self._small_passes < share * _TIMINGS * len(_SMALL_SIZES):
-            size = _SMALL_SIZES[self._small_passes % len(_SMALL_SIZES)]
-            self._pass([Segment([0] * size, 0, self._scratch.blocks, size)], [reader])
+            self.time_pass(_SMALL_SIZES[self._small_passes % len(_SMALL_SIZES)])
             self._small_passes += 1
         tell(share, "")
 

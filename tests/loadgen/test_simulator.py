@@ -1,0 +1,172 @@
+"""The simulator, against arithmetic and against pools that really ran."""
+
+import json
+import random
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from specpool.cli.main import main
+from specpool.cli.simulate_subjects import named_profile
+from specpool.engine.sampling import Choice
+from specpool.scheduling.acceptance import tokens_per_round
+from specpool.scheduling.batching import BatchLimits
+from specpool.scheduling.capacity import Split
+from specpool.scheduling.speculation import Speculation
+from specpool_loadgen import workloads
+from specpool_loadgen.arrivals import Schedule
+from specpool_loadgen.baselines import Restless
+from specpool_loadgen.progress import tell_nobody
+from specpool_loadgen.report import Objectives
+from specpool_loadgen.simulator.run import Simulation, simulate
+from specpool_loadgen.simulator.scripts import Script, afresh, invented, staggered
+from specpool_loadgen.simulator.setup import Setup
+
+NAME = "rtx4090-qwen3-assumed-3ms-draft"
+LIMITS = BatchLimits(256, 2048, 2048)
+BASE = Setup(named_profile(NAME), Split(1, 1), LIMITS, LIMITS)
+RECORDED = Path(__file__).parents[2] / "benchmarks/data/emulated-pools.jsonl"
+
+
+def setup(drafts, targets, k=None, **changes):
+    return replace(BASE, split=Split(drafts, targets), speculation=Speculation(k, lookup=False), **changes)
+
+
+def run(own, clients, requests=None, acceptance=0.73, workload="paper"):
+    scripts = invented(workloads.BUILT_IN[workload](0), acceptance, 0)
+    return simulate(own, scripts, Schedule(clients=clients, requests=requests or 2 * clients))
+
+
+def test_a_lone_plain_request_takes_what_the_profile_says():
+    result = run(setup(0, 1).idealized(), 1).result
+    assert result["tpot_ms"]["p50"] == pytest.approx(22.65 + 0.03, rel=1e-3)
+    assert 23.7 < result["ttft_ms"]["p50"] < 31.9
+    assert run(setup(0, 1), 1).result["tpot_ms"]["p50"] > 23
+
+
+def test_a_fixed_k_yields_the_tokens_that_acceptance_predicts():
+    result = run(setup(1, 1, k=4).idealized(), 1, requests=40).result
+    round_ms = 4 * 3.0 + 22.65 + 5 * 0.03
+    assert result["tokens_per_s"] == pytest.approx(1000 * tokens_per_round(0.73, 4) / round_ms, rel=0.05)
+
+
+def test_the_controller_drafts_only_when_it_pays():
+    good, useless = (run(setup(1, 1), 2, 8, acceptance).result for acceptance in (0.9, 0.02))
+    plain = run(setup(0, 1), 2, 8).result["tokens_per_s"]
+    assert good["tokens_per_s"] > 2 * plain
+    assert useless["tokens_per_s"] == pytest.approx(plain, rel=0.04)
+
+
+def test_workers_on_one_device_never_run_at_once():
+    def overlaps(shared):
+        spans = sorted(run(setup(1, 1, k=3, shared_device=shared), 6).timeline.spans, key=lambda span: span.start_s)
+        return sum(later.start_s < earlier.end_s for earlier, later in zip(spans, spans[1:], strict=False))
+
+    assert overlaps(shared=True) == 0 < overlaps(shared=False)
+
+
+def test_links_matter_once_requests_move():
+    slow, fast = (run(setup(0, 2, policy=Restless(), link_bytes_per_s=gbps / 8e-9), 8, 8) for gbps in (25, 400))
+    assert slow.result["pools"]["target"]["kv_bytes_received"] > 0
+    assert fast.result["tokens_per_s"] > 1.05 * slow.result["tokens_per_s"]
+    pulls = [span for span in slow.timeline.spans if span.kind == "kv-in"]
+    blocks = int(pulls[0].note.split()[0])
+    assert pulls[0].end_s - pulls[0].start_s == pytest.approx(blocks * 16 * 147456 / 3.125e9)
+
+
+def test_a_slow_redis_caps_the_pool():
+    result = run(setup(0, 4, overheads=BASE.overheads._replace(redis_update_s=0.002)), 32, 32).result
+    assert result["redis_busy"] > 0.95
+    assert 450 < result["tokens_per_s"] < 500
+
+
+def test_lookups_find_repeats_in_recorded_text():
+    def speed(answer):
+        script = Script([7] * 20, answer, [Choice(0, 0.5, -1, 0)] * 120, 120)
+        own = replace(BASE, split=Split(0, 1), speculation=Speculation())
+        return simulate(own, afresh([script], 0), Schedule(clients=1, requests=6)).result["tokens_per_s"]
+
+    # The second would be quick too, if a sample's repeats were not told apart.
+    assert speed([1, 2, 3, 4, 5] * 24) > 3 * 44 > 44 > speed(list(range(100, 220)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_request_ends_and_every_block_comes_back(seed):
+    chance = random.Random(seed)
+    small = BASE.profile.target.model_copy(update={"kv_cache_bytes": 147456 * chance.choice([700, 3000])})
+    own = setup(
+        chance.choice([0, 1, 3]),
+        chance.choice([1, 2, 10]),
+        k=chance.choice([None, None, 5]),
+        profile=BASE.profile.model_copy(update={"target": small}),
+        shared_device=seed % 4 == 1,
+        target_limits=BatchLimits(chance.choice([2, 32]), chance.choice([48, 256]), 16),
+        **({"policy": Restless()} if seed % 4 == 2 else {}),
+    )
+    requests = workloads.BUILT_IN[chance.choice(["uneven", "shared-prefix"])](seed)
+    scripts = list(zip(range(16), invented(requests, 0.7, seed), strict=False))
+    load = Schedule(requests=16, seed=seed, **chance.choice([{"clients": 12}, {"rate": 20, "burstiness": 3}]))
+    simulation = Simulation(own.idealized() if seed % 3 == 0 else own, (each for _, each in scripts), load)
+    result = simulation.run(Objectives(), tell_nobody).result
+    assert result["completed"] == 16
+    assert result["tokens_per_s"] * result["window_s"] == pytest.approx(sum(len(each.answer) for _, each in scripts))
+    for worker in simulation.workers:
+        assert len(worker.scheduler.resident) <= 2  # the last to end may not have been heard of yet
+        worker.scheduler.blocks.audit(worker.scheduler.resident)
+
+
+@pytest.mark.parametrize("line", [3, 4, 7])
+def test_it_stays_close_to_emulated_pools_that_were_recorded(line):
+    row = json.loads(RECORDED.read_text().splitlines()[line])
+    case = row["case"]
+    own = setup(case["drafts"], case["targets"], case["k"], host_speed=case["slowdown"])
+    scripts = staggered(invented(workloads.paper(0), case["acceptance"], 0), case["clients"])
+    result = simulate(own, scripts, Schedule(case["clients"], warmup_s=3, duration_s=5, drain=False)).result
+    assert result["tokens_per_s"] == pytest.approx(row["result"]["tokens_per_s"], rel=0.1)
+
+
+def test_a_seed_decides_the_result_in_any_process_and_torch_is_not_needed():
+    def printed(seed, hash_seed):
+        words = [
+            "simulate",
+            f"--profile={NAME}",
+            "--targets=9",
+            "--clients=12",
+            "--requests=12",
+            f"--seed={seed}",
+            "--json",
+        ]
+        code = f"import sys; sys.modules['torch'] = None; from specpool.cli.main import main; sys.exit(main({words}))"
+        environment = {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": ":".join(sys.path)}
+        done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, check=True)
+        return json.loads(done.stdout)["runs"][0]["latency_ms"]
+
+    assert printed(1, "1") == printed(1, "2") != printed(2, "1")
+
+
+def test_a_budget_is_split_by_the_planner(capsys):
+    flags = ["simulate", f"--profile={NAME}", "--budget=4", "--clients=8", "--requests=8", "--json"]
+    for acceptance, drafts in ((0.9, True), (0.1, False)):
+        assert main([*flags, f"--acceptance={acceptance}"]) == 0
+        (result,) = json.loads(capsys.readouterr().out)["runs"]
+        assert (result["drafts"] > 0, result["drafts"] + result["targets"], result["basis"]) == (drafts, 4, "simulated")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--profile=nothing"], "unknown profile"),
+        ([f"--measurements={RECORDED}"], "not valid JSON"),
+        ([f"--profile={NAME}", "--budget=2", "--targets=1"], "leaves the split to the planner"),
+        ([f"--profile={NAME}", "--max-tokens=99999"], "a worker has KV for"),
+        ([f"--profile={NAME}", "--ideal", "--link-gbps=1"], "ideal links"),
+        ([f"--profile={NAME}", "--warmup=500"], "before --warmup"),
+        ([f"--profile={NAME}", "--html=/no/such/folder/a.html"], "cannot write"),
+    ],
+)
+def test_a_simulation_that_cannot_work_says_why(flags, cause, capsys):
+    assert main(["simulate", *flags]) == 1
+    assert cause in capsys.readouterr().err.splitlines()[-1]
