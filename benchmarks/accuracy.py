@@ -1,6 +1,6 @@
 """The simulator and the advice, beside pools that really run. docs/performance.md gives the method.
 
-`emulated`, `advised`, `real` and `interleaved` measure, and add to the files in --data. `compare` needs only those files.
+`compare` needs only the files in --data, to which the other actions add their measurements.
 """
 
 import argparse
@@ -8,7 +8,7 @@ import contextlib
 import io
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -24,14 +24,17 @@ from specpool.models.profile import StageProfile
 from specpool.scheduling.batching import BatchLimits
 from specpool.scheduling.capacity import Split
 from specpool.scheduling.cost import CostModel
+from specpool.scheduling.sequence import Sequence, shared_length
 from specpool.scheduling.speculation import Speculation
 from specpool.worker.setup import start_engine
 from specpool_loadgen import workloads
-from specpool_loadgen.advice.measurements import read_measurements
+from specpool_loadgen.advice.measurements import Measurements, read_measurements
 from specpool_loadgen.advice.recorder import Recorder
 from specpool_loadgen.arrivals import Schedule
-from specpool_loadgen.simulator.run import simulate
-from specpool_loadgen.simulator.scripts import invented
+from specpool_loadgen.progress import tell_nobody
+from specpool_loadgen.report import Objectives
+from specpool_loadgen.simulator.run import Simulation, simulate
+from specpool_loadgen.simulator.scripts import Script, invented
 from specpool_loadgen.simulator.setup import Setup
 from trials import GPU_FLAGS, pool, send, steady_from_the_start
 
@@ -137,7 +140,7 @@ def compare(data: Path) -> None:
             setup = replace(subject.setup, split=Split(1, 1), shared_device=True, speculation=speculation)
             schedule = Schedule(clients=settings["clients"], requests=settings["requests"])
             case = {"seed": seed, "clients": settings["clients"], "k": row["k"]}
-            show("simulate", case, simulate(setup, scripts, schedule).result, row["result"])
+            show("simulate", case, on_the_cpu(setup, scripts, schedule, measurements), row["result"])
         for row in (row for row in runs if row["k"] is None):
             clients = row["result"]["settings"]["clients"]
             answer = advice(f"--measurements={path}", f"--clients={clients}")
@@ -161,13 +164,26 @@ def compare_interleaved(rows: list[Row], data: Path, show: Callable[[str, object
         # A lone client's waves are one closed loop, over which the pool learns as the real one did.
         loads = [Schedule(clients=1, requests=waves)] if clients == 1 else [Schedule(clients, requests=clients)] * waves
         scripts = subject.scripts()
-        expected = together([simulate(setup, scripts, load).result for load in loads])
+        expected = together([on_the_cpu(setup, scripts, load, measurements) for load in loads])
         show("simulate, interleaved", case, expected, row["result"])
         if row["k"] is None:
             with NamedTemporaryFile("w", suffix=".json") as file:
                 print(profile.model_dump_json(), file=file, flush=True)
                 answer = advice(f"--measurements={path}", f"--profile={file.name}", f"--clients={clients}")
             show("advise, interleaved", case | {"pays": answer["pays"]}, answer["expected"], row["result"])
+
+
+def on_the_cpu(setup: Setup, scripts: Iterator[Script], load: Schedule, measurements: Measurements) -> Row:
+    """The real pool serves one run after another, so it has the chat template's first block in its prefix cache."""
+    simulation, prompts = Simulation(setup, scripts, load), [answer.prompt for answer in measurements.answers]
+    shared = min(shared_length(prompts[0], prompt) for prompt in prompts)
+    for worker in simulation.workers:
+        earlier = Sequence(prompts[0][: shared + 1], 0)
+        worker.scheduler.admit(earlier)
+        earlier.computed = shared
+        worker.scheduler.blocks.seal(earlier)
+        worker.scheduler.remove(earlier)
+    return simulation.run(Objectives(), tell_nobody).result
 
 
 def simulate_case(case: Case) -> Row:

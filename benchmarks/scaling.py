@@ -20,7 +20,8 @@ from trials import steady_from_the_start
 
 DEVICES = (4, 8, 16, 32, 64, 256, 1024)
 CLIENTS_PER_DEVICE = 24
-WARMUP_S, WINDOW_S = 1.5, 1.5
+# The warm-up and the window. A saturated Redis takes long to get through the first requests, which all come at once.
+FREE_TIMES_S, TIMES_S, SATURATED_TIMES_S = (1.5, 1.5), (8, 8), (80, 20)
 SLOW, FAST = 25e9 / 8, 100e9 / 8
 
 _BASE = Setup(
@@ -47,9 +48,8 @@ def run(name: str, devices: int) -> dict[str, object]:
         replace(SETUPS[name], split=Split(devices // 4, devices - devices // 4)),
         CLIENTS_PER_DEVICE * devices,
     )
-    # Redis must get through the first requests before the window can show a steady state.
-    stretch = 1 if setup.overheads == FREE else max(devices / 8, 2)
-    schedule = Schedule(clients=clients, warmup_s=stretch * WARMUP_S, duration_s=stretch * WINDOW_S, drain=False)
+    warmup_s, window_s = FREE_TIMES_S if setup.overheads == FREE else TIMES_S if devices <= 32 else SATURATED_TIMES_S
+    schedule = Schedule(clients=clients, warmup_s=warmup_s, duration_s=window_s, drain=False)
     started_s = time.process_time()
     result = simulate(setup, invented(steady_from_the_start(clients), setup.profile.acceptance, 0), schedule).result
     pulled = sum(pool["kv_bytes_received"] for pool in result["pools"].values())

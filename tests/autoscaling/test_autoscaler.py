@@ -2,12 +2,15 @@
 
 import itertools
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 
 from specpool.scheduling.capacity import Split
+from specpool.scheduling.splits import Objectives
 from specpool_operator.autoscaler import Autoscaler
 from specpool_operator.pods import Pod, Pool, Pools, next_step
+from specpool_operator.status import status_of
 from support.simulated_pool import HARDWARE, World, budget, policy
 
 USELESS = replace(HARDWARE, acceptance=0.05)
@@ -228,3 +231,12 @@ def test_every_changeover_arrives_and_stays_within_a_weighted_budget():
 def test_the_least_busy_pods_go_after_any_that_are_not_ready():
     work = {"pod0": (9, 1.0), "pod1": (2, 0.9), "pod3": (2, 0.5)}
     assert pool("rrlrt").least_busy(3, work) == ["pod2", "pod3", "pod1"]
+
+
+@pytest.mark.parametrize(("objectives", "expected"), [(Objectives(), "Unknown"), (Objectives(2, 0.05), "True")])
+def test_an_idle_pool_reports_on_objectives_only_if_it_has_some_and_never_probes(objectives, expected):
+    world = World(policy(objectives=objectives), Split(0, 1))
+    verdict = world.run(60)
+    status = status_of({"metadata": {"generation": 1}}, verdict, world.pools(), datetime.now(UTC))
+    assert next(each["status"] for each in status["conditions"] if each["type"] == "ObjectivesMet") == expected
+    assert (verdict.state, verdict.next_probe_s) == ("Planned", None)

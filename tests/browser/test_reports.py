@@ -39,7 +39,7 @@ onload = () => {
     sections: Object.fromEntries(all("section").map((section) => [section.querySelector("h2").firstChild.data.trim(), {
       mark: section.querySelector(".mark").textContent,
       labels: all("svg text", section).map((text) => text.textContent),
-      shapes: all("circle, rect.solid, rect.cell, .solid rect", section).filter((s) => box(s).width * box(s).height).length,
+      shapes: all("circle, rect.solid, .cell, .solid rect", section).filter((s) => box(s).height).length,
     }])),
   });
 };

@@ -17,7 +17,7 @@ from support.tiny import prompt
 
 CHART = Path(__file__).parents[2] / "helm/specpool"
 FAST, SLOW = "rtx4090-qwen3-assumed-3ms-draft", "rtx4090-qwen3"
-SMALL = ("--max-batch-size=4", "--max-tokens=32")  # which keeps the sweep short
+SMALL = ("--max-batch-size=4", "--max-tokens=16")  # which keeps the sweep short
 
 
 def merged(base, changes):
@@ -98,7 +98,7 @@ def test_real_models_are_measured_as_a_pool_serves_them(tiny, pool, advise, tmp_
     blurred, twin = (draft["profile"]["acceptance"] for draft in measured["drafts"])
     assert 0.05 < blurred < 0.95 < twin
     for seed, answer in enumerate(measured["answers"]):
-        served = pool.client.generate(answer["prompt"], max_tokens=32, temperature=0.7, seed=seed)
+        served = pool.client.generate(answer["prompt"], max_tokens=16, temperature=0.7, seed=seed)
         assert list(served.token_ids) == answer["tokens"]
 
     advice, values = advise(f"--measurements={saved}", *[f"--profile={FAST}"] * 2, "--budget=2", SMALL[0])

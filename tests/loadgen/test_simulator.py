@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -63,18 +64,18 @@ def test_the_controller_drafts_only_when_it_pays():
 def test_workers_on_one_device_never_run_at_once():
     def overlaps(shared):
         spans = sorted(run(setup(1, 1, k=3, shared_device=shared), 6).timeline.spans, key=lambda span: span.start_s)
-        return sum(later.start_s < earlier.end_s for earlier, later in zip(spans, spans[1:], strict=False))
+        return sum(later.start_s < earlier.end_s for earlier, later in pairwise(spans))
 
     assert overlaps(shared=True) == 0 < overlaps(shared=False)
 
 
 def test_links_matter_once_requests_move():
-    slow, fast = (run(setup(0, 2, policy=Restless(), link_bytes_per_s=gbps / 8e-9), 8, 8) for gbps in (25, 400))
+    slow, fast = (run(setup(0, 2, policy=Restless(), link_bytes_per_s=gbps / 8e-9), 24, 24) for gbps in (1, 400))
     assert slow.result["pools"]["target"]["kv_bytes_received"] > 0
     assert fast.result["tokens_per_s"] > 1.05 * slow.result["tokens_per_s"]
     pulls = [span for span in slow.timeline.spans if span.kind == "kv-in"]
     blocks = int(pulls[0].note.split()[0])
-    assert pulls[0].end_s - pulls[0].start_s == pytest.approx(blocks * 16 * 147456 / 3.125e9)
+    assert pulls[0].end_s - pulls[0].start_s == pytest.approx(blocks * 16 * 147456 / 0.125e9)
 
 
 def test_a_slow_redis_caps_the_pool():
@@ -118,13 +119,13 @@ def test_every_request_ends_and_every_block_comes_back(seed):
         worker.scheduler.blocks.audit(worker.scheduler.resident)
 
 
-@pytest.mark.parametrize("line", [3, 4, 7])
+@pytest.mark.parametrize("line", [3, 4, 10])
 def test_it_stays_close_to_emulated_pools_that_were_recorded(line):
     row = json.loads(RECORDED.read_text().splitlines()[line])
     case = row["case"]
     own = setup(case["drafts"], case["targets"], case["k"], host_speed=case["slowdown"])
     scripts = staggered(invented(workloads.paper(0), case["acceptance"], 0), case["clients"])
-    result = simulate(own, scripts, Schedule(case["clients"], warmup_s=3, duration_s=5, drain=False)).result
+    result = simulate(own, scripts, Schedule(case["clients"], warmup_s=3, duration_s=3, drain=False)).result
     assert result["tokens_per_s"] == pytest.approx(row["result"]["tokens_per_s"], rel=0.1)
 
 

@@ -100,8 +100,7 @@ class Adviser:
     def advise(self, measurements: Measurements | None) -> Advice:
         question, load = self._question, self._question.load
         self._progress.step("weighing splits")
-        kinds = itertools.product(range(len(self._subjects)), (False, True))
-        devices = min(self._cheapest(index, drafts=drafts).devices for index, drafts in kinds)
+        devices = self._devices()
         matches = {index: self._match(index, devices, load, _CHECKED) for index in range(len(self._subjects))}
         order = sorted(matches, key=lambda index: _rank(matches[index].drafted), reverse=True)
         best = matches[order[0]]
@@ -117,24 +116,31 @@ class Adviser:
         choice = best.drafted if best.pays else best.plain
         return Advice(question, choice, [matches[index] for index in order], sweep, tried, measurements)
 
-    def _cheapest(self, index: int, *, drafts: bool) -> Trial:
-        """Starts from the planner's answer, and adds or takes devices until the simulator agrees."""
+    def _devices(self) -> int:
+        """The fewest that meet the objectives, with any draft or none. Failing that, the whole budget."""
         question = self._question
+        fewest = question.devices
+        if question.objectives != Objectives():
+            for index, drafts in itertools.product(range(len(self._subjects)), (False, True)):
+                fewest = self._fewest(index, fewest, drafts=drafts) if fewest > 1 else fewest
+        return fewest
 
-        def best(devices: int) -> Trial:
-            load = question.load
-            return self._drafted(index, devices, load, _CHECKED) if drafts else self._plain(index, devices, load)
+    def _fewest(self, index: int, most: int, *, drafts: bool) -> int:
+        """Starts from the planner's answer, and adds or takes devices until the simulator agrees."""
+        load, budget = self._question.load, self._budget(most, drafts=drafts)
 
-        if question.objectives == Objectives() or question.devices == 1:
-            return best(question.devices)
-        budget = self._budget(question.devices, drafts=drafts)
-        plan = self._forecasts[index].planner(question.load, budget, question.objectives).plan()
-        trial = best(min(math.ceil(budget.cost(plan.split)), question.devices))
-        while not trial.meets and trial.devices < question.devices:
-            trial = best(min(trial.devices + max(trial.devices // 4, 1), question.devices))
-        while trial.meets and trial.devices > 1 and (fewer := best(trial.devices - max(trial.devices // 8, 1))).meets:
-            trial = fewer
-        return trial
+        def meets(devices: int) -> bool:
+            return (
+                self._drafted(index, devices, load, _CHECKED) if drafts else self._plain(index, devices, load)
+            ).meets
+
+        plan = self._forecasts[index].planner(load, budget, self._question.objectives).plan()
+        devices = min(math.ceil(budget.cost(plan.split)), most)
+        while devices < most and not meets(devices):
+            devices = min(devices + max(devices // 4, 1), most)
+        while devices > 1 and meets(fewer := devices - max(devices // 8, 1)):
+            devices = fewer
+        return devices
 
     def _sweep(self, index: int, devices: int) -> list[Match]:
         """Takes four times the clients at each step, and looks between the last that pays and the next."""
@@ -165,7 +171,7 @@ class Adviser:
         """Drafts that were measured beside one target need it simulated only once."""
         target = self._subjects[index].setup.profile.target
         first = next(i for i, subject in enumerate(self._subjects) if subject.setup.profile.target == target)
-        return self._trial(first, Split(0, devices), devices, load)
+        return self._trial(first, Split(0, min(devices, load.clients or devices)), devices, load)
 
     def _drafted(self, index: int, devices: int, load: Schedule, checked: int) -> Trial:
         budget = self._budget(devices, drafts=True)

@@ -27,7 +27,7 @@ def helm_values(advice: Advice, *, on_cpu: bool) -> str:
         own = {"model": model, "args": [f"--{flag}={value}" for flag, value in words.items()]}
         return own | ({} if scaled else {"replicas": count}) | ({"gpu": {"count": 0}} if on_cpu else {})
 
-    engine = {str(flag): value for flag, value in measurements.engine.items()} if measurements else {}
+    engine = measurements.engine if measurements else {}
     values: dict[str, Any] = {"target": workers(choice.subject.target, targets, setup.target_limits, engine)}
     if ranks > 1:
         values["target"]["tensorParallel"] = ranks

@@ -37,7 +37,7 @@ class Measurements(_Section):
     format: Literal["specpool-measurements"]
     version: Literal[1]
     target: str
-    engine: dict[Literal["dtype", "quantization"], str] = {}  # the target's flags, where they were not the defaults
+    engine: dict[str, str] = {}  # the target's flags, where they were not the defaults
     draft_quantization: str = "auto"
     tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
     answers: Annotated[list[Answer], Field(min_length=1)]

@@ -49,7 +49,7 @@ def serve_command(advice: Advice) -> str | None:
         return None
     flags: dict[str, object] = {"target": choice.subject.target}
     flags |= {"draft": choice.subject.draft} if choice.shared else {}
-    flags |= {str(flag): value for flag, value in measurements.engine.items()}
+    flags |= measurements.engine
     if choice.shared and measurements.draft_quantization != "auto":
         flags["draft-quantization"] = measurements.draft_quantization
     if measurements.tensor_parallel > 1:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from statistics import fmean
 from xml.etree.ElementTree import Element
 
 from specpool.scheduling.capacity import Split
@@ -18,8 +19,7 @@ def splits_section(
     """`known` has the splits that were run. `predict` fills in the rest."""
     drafts = _counts((split.drafts for split in known), 0, around=bool(predict))
     targets = _counts((split.targets for split in known), 1, around=bool(predict))
-    cells = {Split(m, n): predict(Split(m, n)) for m in drafts for n in targets} if predict else {}
-    values = {split: value for split, value in {**cells, **known}.items() if value is not None}
+    values = {**(_predictions(known, predict, drafts, targets) if predict else {}), **known}
     drafts = sorted({split.drafts for split in values})
     least, most = min(values.values()), max(values.values())
 
@@ -42,10 +42,19 @@ def splits_section(
         ring = tag("rect", cls="ring", **box) if was_run else None
         parts.append(tag("g", tip, tag("rect", cls="cell", fill_opacity=shade, **box), ring, text))
     if len(values) > len(known):
-        note += f" Outlined cells are {basis}. The rest are the planner's predictions, for a device each."
+        note += f" Outlined cells are {basis}. The rest are the planner's predictions for a device each, scaled to agree with those."
     size = f"max-width: {1.15 * width:.0f}px; min-width: {0.75 * width:.0f}px"
     chart = svg("Goodput over M and N", width, floor + _BOTTOM, parts, style=size)
     return section("Goodput over M and N", basis, note, tag("div", chart, cls="scrolls"))
+
+
+def _predictions(
+    known: Mapping[Split, float], predict: Callable[[Split], float | None], drafts: list[int], targets: list[int]
+) -> dict[Split, float]:
+    """The planner knows only a steady state, while a run may have a start and a tail, and has the pool's own cost."""
+    cells = {Split(m, n): value for m in drafts for n in targets if (value := predict(Split(m, n)))}
+    ratios = [value / cells[split] for split, value in known.items() if split in cells]
+    return {split: value * fmean(ratios) for split, value in cells.items()} if ratios else {}
 
 
 def _counts(run: Iterable[int], least: int, *, around: bool) -> list[int]:

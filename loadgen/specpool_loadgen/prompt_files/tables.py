@@ -81,9 +81,7 @@ def _read(text: str, separator: str, after: int = 0) -> Iterator[tuple[int, list
                 yield line, [cell.strip() for cell in cells]
             line = after + reader.line_num + 1
     except csv.Error:
-        raise RowError(
-            f"line {line}", 'a quote is not closed where its cell ends; write a quote in text as ""'
-        ) from None
+        raise RowError(f"line {line}", 'a quote is not closed where its cell ends; in text, write it as ""') from None
 
 
 def _parsed(name: str, cell: str) -> Any:

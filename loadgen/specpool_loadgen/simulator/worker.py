@@ -58,8 +58,9 @@ class Worker:
         self._me.load = self._load()
 
     def status(self) -> WorkerStatus:
-        moved = {"kv_blocks_received": self._end.blocks_received, "kv_block_bytes": self._end.block_bytes}
-        return WorkerStatus(id=self._me.id, role=self._me.role, **dataclasses.asdict(self._stage.counters) | moved)
+        status = WorkerStatus(id=self._me.id, role=self._me.role, **dataclasses.asdict(self._stage.counters))
+        status.kv_blocks_received, status.kv_block_bytes = self._end.blocks_received, self._end.block_bytes
+        return status
 
     def run(self) -> Process[None]:
         shared, planned = self._pool.shared_device, False
