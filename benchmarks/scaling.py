@@ -70,10 +70,10 @@ def run(name: str, devices: int) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
-    parser.add_argument("--devices", type=int, nargs="+", default=DEVICES)
+    parser.add_argument("--devices", type=int, nargs="+")
     args = parser.parse_args()
     for name in args.setups:
-        for devices in args.devices:
+        for devices in args.devices or (DEVICES[:5] if name.startswith("restless") else DEVICES):
             print(json.dumps(run(name, devices)), flush=True)
 
 

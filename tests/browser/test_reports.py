@@ -96,7 +96,7 @@ def test_advice_keeps_prompts_as_text(tiny, tmp_path):
 
 @pytest.mark.parametrize("basis", ["measured", "emulated"])
 def test_a_benchmark_keeps_errors_as_text(basis, tiny, deploy, tmp_path):
-    model = tiny() if basis == "measured" else "emulated:rtx4090-qwen3,slowdown=0.2"
+    model = tiny() if basis == "measured" else "emulated:rtx4090-qwen3,slowdown=1"
     pool = deploy(model, f"--served-model-name={MARKUP}")
     pool.add_target()
     (tmp_path / "<b>.jsonl").write_text('{"prompt": "the fox"}\n{"prompt": ""}')

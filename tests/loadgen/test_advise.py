@@ -46,7 +46,7 @@ def advise(capsys, tmp_path):
 
 
 def test_the_faster_draft_is_chosen_and_its_devices_are_counted(advise):
-    advice, values = advise(f"--profile={SLOW}", f"--profile={FAST}", "--budget=3", "--clients=2", *SMALL)
+    advice, values = advise(f"--profile={SLOW}", f"--profile={FAST}", "--budget=3", "--clients=3", *SMALL)
     fast, slow = advice["candidates"]
     assert FAST in fast["draft"]
     assert fast["gain"] > 1.3 > 1.03 > slow["gain"]
@@ -118,6 +118,7 @@ def test_a_refit_follows_the_passes_and_keeps_the_prices():
         ([], "give --target"),
         (["--target=a"], "at least one --draft"),
         ([f"--profile={FAST}", "--tpot-objective=20"], "needs a load"),
+        ([f"--profile={FAST}", "--rate=1e6"], "can serve about"),
         ([f"--profile={FAST}", "--save=a.json"], "needs --target"),
         (["--target=a", "--draft=b", "--acceptance=0.5"], "it is measured"),
         (["--target=a", "--draft=b", "--prompts=/no/such/file"], "cannot read"),

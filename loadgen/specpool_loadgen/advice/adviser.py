@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from specpool.errors import StartupError
 from specpool.scheduling.capacity import Split
 from specpool.scheduling.controller import START_GAIN
 from specpool.scheduling.splits import Bounds, Budget
@@ -99,6 +100,12 @@ class Adviser:
 
     def advise(self, measurements: Measurements | None) -> Advice:
         question, load = self._question, self._question.load
+        if load.rate:
+            budget = Budget(question.devices, Bounds(0, _MOST_REPLICAS, question.draft_cost), Bounds(1, _MOST_REPLICAS))
+            if load.rate > (most := max(forecast.most_rate(budget) for forecast in self._forecasts)):
+                raise StartupError(
+                    f"a budget of {question.devices} can serve about {most:.3g} requests/s; raise --budget"
+                )
         self._progress.step("weighing splits")
         devices = self._devices()
         matches = {index: self._match(index, devices, load, _CHECKED) for index in range(len(self._subjects))}
@@ -117,30 +124,35 @@ class Adviser:
         return Advice(question, choice, [matches[index] for index in order], sweep, tried, measurements)
 
     def _devices(self) -> int:
-        """The fewest that meet the objectives, with any draft or none. Failing that, the whole budget."""
+        """The fewest that meet the objectives, with any draft or none. Failing that, those that came closest."""
         question = self._question
-        fewest = question.devices
-        if question.objectives != Objectives():
-            for index, drafts in itertools.product(range(len(self._subjects)), (False, True)):
-                fewest = self._fewest(index, fewest, drafts=drafts) if fewest > 1 else fewest
-        return fewest
+        if question.objectives == Objectives() or question.devices == 1:
+            return question.devices
+        found, most = list[Trial](), question.devices
+        for drafts, index in itertools.product((True, False), range(len(self._subjects))):
+            found.append(trial := self._fewest(index, most, drafts=drafts))
+            if (most := trial.devices if trial.meets else most) == 1:
+                break
+        return most if any(trial.meets for trial in found) else max(found, key=_closeness).devices
 
-    def _fewest(self, index: int, most: int, *, drafts: bool) -> int:
+    def _fewest(self, index: int, most: int, *, drafts: bool) -> Trial:
         """Starts from the planner's answer, and adds or takes devices until the simulator agrees."""
         load, budget = self._question.load, self._budget(most, drafts=drafts)
 
-        def meets(devices: int) -> bool:
-            return (
-                self._drafted(index, devices, load, _CHECKED) if drafts else self._plain(index, devices, load)
-            ).meets
+        def best(devices: int) -> Trial:
+            return self._drafted(index, devices, load, _CHECKED) if drafts else self._plain(index, devices, load)
 
         plan = self._forecasts[index].planner(load, budget, self._question.objectives).plan()
-        devices = min(math.ceil(budget.cost(plan.split)), most)
-        while devices < most and not meets(devices):
-            devices = min(devices + max(devices // 4, 1), most)
-        while devices > 1 and meets(fewer := devices - max(devices // 8, 1)):
-            devices = fewer
-        return devices
+        trial = best(min(math.ceil(budget.cost(plan.split)), most))
+        # Where the planner sees no way, it has already taken all the devices that are of use.
+        ceiling = min(2 * trial.devices + 1, most) if plan.meets else 0
+        while not trial.meets and trial.devices < ceiling:
+            trial = best(min(trial.devices + max(trial.devices // 4, 1), ceiling))
+        failed = 0
+        while trial.meets and trial.devices - failed > 1:  # one fewer settles it, if the planner was right
+            fewer = best(trial.devices - 1 if plan.meets else (trial.devices + failed) // 2)
+            trial, failed = (fewer, failed) if fewer.meets else (trial, fewer.devices)
+        return trial
 
     def _sweep(self, index: int, devices: int) -> list[Match]:
         """Takes four times the clients at each step, and looks between the last that pays and the next."""
@@ -204,3 +216,7 @@ class Adviser:
 
 def _rank(trial: Trial) -> tuple[bool, float]:
     return trial.meets, trial.speed
+
+
+def _closeness(trial: Trial) -> tuple[float, float]:
+    return trial.result["attainment"] or 0, trial.speed

@@ -1,6 +1,7 @@
 """The operator's planner, put to a subject and a load that have never been served."""
 
 import itertools
+import math
 from dataclasses import replace
 from statistics import fmean
 
@@ -40,6 +41,13 @@ class Forecast:
         """Of a request, queueing included."""
         demand = self.demand(load, split)
         return demand.requests * demand.answer_tokens / predict(self.hardware, demand, split).goodput
+
+    def most_rate(self, budget: Budget) -> float:
+        """Requests a second, with the targets full."""
+        clients = math.ceil(self.hardware.target.holds(self._shape.context) * budget.most_targets(0))
+        load = Schedule(clients=clients)
+        split = self.planner(load, budget, Objectives()).contenders()[0]
+        return self.predict(load, split).goodput / self._shape.answer_tokens
 
     def planner(self, load: Schedule, budget: Budget, objectives: Objectives) -> Planner:
         in_seconds = splits.Objectives(*(ms and ms / 1000 for ms in (objectives.ttft_ms, objectives.tpot_ms)))

@@ -27,7 +27,7 @@ def verdict(advice: Advice) -> list[str]:
     if question.objectives != Objectives():
         share = f"{choice.result['attainment']:.0%} of requests meet the objectives"
         enough = f"{share}, and no fewer devices were found to reach 90%."
-        lines.append(enough if choice.meets else f"Only {share}: {devices} cannot reach 90%.")
+        lines.append(enough if choice.meets else f"Only {share}. No pool within the budget was found to reach 90%.")
     if (busy := choice.result["redis_busy"]) > 0.7:
         lines.append(f"Redis is {busy:.0%} busy, so several smaller pools would do better than this one.")
     return lines
@@ -58,7 +58,8 @@ def serve_command(advice: Advice) -> str | None:
 
 
 def draft_rows(advice: Advice) -> list[list[str]]:
-    rows = [["Draft", "Acceptance", "Best split", "Tokens/s", "Over plain"]]
+    gain = "Over plain" if advice.question.load.clients else "Speed-up of a request"
+    rows = [["Draft", "Acceptance", "Best split", "Tokens/s", gain]]
     for match in advice.matches:
         trial = match.drafted
         acceptance, goodput = trial.subject.setup.profile.acceptance, trial.result["tokens_per_s"]

@@ -53,6 +53,8 @@ def run_rows(runs: Mapping[str, Sequence[Result]]) -> list[list[str]]:
 
 def latency_section(results: Sequence[Result], basis: str, note: str = "") -> Element:
     x_name, places = _axis(results)
+    if not all(result["completed"] for result in results):
+        note += " A load has none if no request was both sent after the warm-up and answered."
     figures = [
         charts.bars(title, x_name, "ms", places, {p: [result[field][p] for result in results] for p in _PERCENTILES})
         for field, title in _LATENCIES.items()

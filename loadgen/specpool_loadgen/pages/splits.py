@@ -42,7 +42,8 @@ def splits_section(
         ring = tag("rect", cls="ring", **box) if was_run else None
         parts.append(tag("g", tip, tag("rect", cls="cell", fill_opacity=shade, **box), ring, text))
     if len(values) > len(known):
-        note += f" Outlined cells are {basis}. The rest are the planner's predictions for a device each, scaled to agree with those."
+        note += f" Outlined cells are {basis}."
+        note += " The rest are the planner's predictions for a device each, scaled to agree with those."
     size = f"max-width: {1.15 * width:.0f}px; min-width: {0.75 * width:.0f}px"
     chart = svg("Goodput over M and N", width, floor + _BOTTOM, parts, style=size)
     return section("Goodput over M and N", basis, note, tag("div", chart, cls="scrolls"))
