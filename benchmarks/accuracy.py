@@ -48,8 +48,11 @@ EMULATED = (
     (Case(0, 4, 256, slowdown=7), Case(1, 5, 48, 0.65, 2, 7), Case(4, 4, 32, 0.8, slowdown=7)),
     (Case(1, 1, 4, slowdown=10), Case(1, 3, 64, slowdown=10)),
 )
-QUESTIONS = (((2, 8, 0.73), (4, 32, 0.8), (8, 96, 0.9)), ((3, 24, 0.6), (4, 160, 0.5), (6, 48, 0.73)))  # as in `ask`
-ADVISED_SLOWDOWN = 6.0
+QUESTIONS = (  # as `ask` takes them
+    ((2, 8, 0.73, 6), (4, 32, 0.8, 6), (8, 96, 0.9, 6)),
+    ((3, 24, 0.6, 6), (4, 160, 0.5, 6), (6, 48, 0.73, 6)),
+    ((3, 24, 0.6, 12),),
+)
 SAMPLES, ANSWER_TOKENS = 16, 48
 # Clients, requests and k, on one stream of prompts. Those of the first two runs are the ones that were measured.
 REAL_RUNS = ((1, 8, None), (8, 8, None), (1, 3, 0), (8, 8, 0))
@@ -66,17 +69,17 @@ def advice(*flags: object) -> Row:
     return dict(json.loads(printed.getvalue()))
 
 
-def ask(budget: int, clients: int, acceptance: float) -> Row:
+def ask(budget: int, clients: int, acceptance: float, slowdown: float) -> Row:
     limits = [f"--{role}{name.replace('_', '-')}={n}" for name, n in GPU_FLAGS.items() for role in ("", "draft-")]
     question = f"--budget={budget}", f"--clients={clients}", f"--acceptance={acceptance}"
-    return advice(f"--profile={PROFILE}", f"--host-speed={ADVISED_SLOWDOWN}", *question, *limits)
+    return advice(f"--profile={PROFILE}", f"--host-speed={slowdown}", *question, *limits)
 
 
 def advised(group: int, data: Path) -> None:
     cases = []
-    for budget, clients, acceptance in QUESTIONS[group]:
-        answer = ask(budget, clients, acceptance)
-        cases.append(Case(answer["drafts"], answer["targets"], clients, acceptance, None, ADVISED_SLOWDOWN, 2, 6))
+    for budget, clients, acceptance, slowdown in QUESTIONS[group]:
+        answer = ask(budget, clients, acceptance, slowdown)
+        cases.append(Case(answer["drafts"], answer["targets"], clients, acceptance, None, slowdown, 2, 6))
     measure(cases, data / "advised-pools.jsonl")
 
 
