@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from specpool.draft.chain import Link
 from specpool.limits import MAX_SPECULATION
 from specpool.scheduling import lookup
 from specpool.scheduling.acceptance import HALF_LIFE_S, remembered
@@ -172,9 +173,7 @@ class Target(Stage):
 
     def _grow(self, job: Job) -> None:
         links = job.proposal.links[len(job.tokens) - job.proposal.start :] if self._usable(job) else ()
-        hints = [
-            Hint(c.token, chance, None if c.runner_up < 0 else c.runner_up, c.runner_up_share) for c, _, chance in links
-        ]
+        hints = list(map(_hint, links))
         if not (hints or self._settings.lookup):
             job.tree = NO_TREE
             return
@@ -195,6 +194,11 @@ def _prospect(job: Job) -> Prospect:
     length, generated, proposal = len(job.tokens), job.generated, job.proposal
     weight, expected = remembered(max(length - proposal.start, 0)), expected_tokens(generated, job.tokens_left)
     return Prospect(length, generated, expected, True, job.seen or 0, proposal.hits * weight, proposal.trials * weight)
+
+
+def _hint(link: Link) -> Hint:
+    choice = link.choice
+    return Hint(choice.token, link.chance, None if choice.runner_up < 0 else choice.runner_up, choice.runner_up_share)
 
 
 def _text(job: Job) -> str:
