@@ -16,7 +16,7 @@ from specpool.scheduling.placement import Load, Move, Offer, Policy
 from specpool_loadgen.simulator.clock import Clock, Process
 from specpool_loadgen.simulator.holdings import Holdings
 from specpool_loadgen.simulator.network import End, Network
-from specpool_loadgen.simulator.overheads import Overheads
+from specpool_loadgen.simulator.overheads import FREE, Overheads
 from specpool_loadgen.simulator.pool import Pool
 from specpool_loadgen.simulator.records import Member, Situation
 from specpool_loadgen.simulator.stage import Job, Stage
@@ -151,7 +151,8 @@ class Worker:
         if oldest_open_length and me.room.fits(oldest_open_length):
             offers = pool.offers(self._me, policy.reach)
             choice = policy.admit(me, self._with_holders(in_view, offers), offers)
-            yield self._answered_s(len(offers), len(offers) * peers)
+            if self._world.overheads != FREE:  # meanwhile others weigh the same offers, and only one gets each
+                yield self._answered_s(len(offers), len(offers) * peers)
             taken = {move.request_id for move in choice.moves}
             offers = [offer for offer in offers if offer.id in taken]
             drafted = self._stage.worth_drafting(offers, self._held.jobs.values(), self._situation)
