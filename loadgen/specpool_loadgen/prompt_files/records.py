@@ -46,7 +46,7 @@ def is_record(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     fields = fields_of(value)
-    if any(isinstance(talk := fields.get(name), list) and talk and not is_record(talk) for name in NESTED[2:]):
+    if any(isinstance(talk := fields.get(name), list) and not any(map(_is_message, talk)) for name in NESTED[2:]):
         return False  # a list of conversations, and not of one's turns
     return any(name in fields for name in FIELDS) or any(is_record(fields.get(name)) for name in _ENVELOPES)
 
