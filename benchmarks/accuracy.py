@@ -51,7 +51,6 @@ EMULATED = (
 QUESTIONS = (  # as `ask` takes them
     ((2, 8, 0.73, 6), (4, 32, 0.8, 6), (8, 96, 0.9, 6)),
     ((3, 24, 0.6, 6), (4, 160, 0.5, 6), (6, 48, 0.73, 6)),
-    ((3, 24, 0.6, 12),),
 )
 SAMPLES, ANSWER_TOKENS = 16, 48
 # Clients, requests and k, on one stream of prompts. Those of the first two runs are the ones that were measured.
