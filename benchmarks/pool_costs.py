@@ -12,9 +12,9 @@ import redis
 from fleet import fleet
 from specpool.models.emulated import Emulation
 from specpool.pool import updates
+from specpool.pool.address import PoolAddress
 from specpool.pool.gateway_side import GatewayPool
 from specpool.pool.prefix import Progress
-from specpool.pool.scripts import PoolAddress
 from specpool.pool.worker_side import Membership, WorkerPool
 from specpool.scheduling.batching import Room
 from specpool.scheduling.cost import round_s

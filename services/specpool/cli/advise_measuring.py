@@ -9,14 +9,17 @@ from pathlib import Path
 
 from specpool.cli.engine_settings import engine_settings
 from specpool.cli.profile import apart, describe, draft_settings
+from specpool.client.requests import chat_request, prompt_request
 from specpool.engine.sampling import Choice
 from specpool.errors import InvalidRequestError, StartupError
+from specpool.gateway.admission import Admission, Bounds
+from specpool.gateway.chat.template import ChatSettings
+from specpool.gateway.defaults import Defaults
 from specpool.limits import MAX_SPECULATION
-from specpool.models.checkpoint import Checkpoint, open_checkpoint
+from specpool.models.checkpoint import open_checkpoint
 from specpool.models.emulated import is_emulated
 from specpool.models.profile import Profile, StageProfile
 from specpool.models.tokenizer import Tokenizer, tokenizer_mismatch
-from specpool.params import check_token_ids, resolve, to_params
 from specpool.scheduling.blocks import BLOCK_TOKENS
 from specpool.worker.loaders import EngineSettings
 from specpool.worker.setup import start_engine
@@ -36,12 +39,14 @@ def measure(args: Namespace) -> Measurements:
         raise StartupError("an emulated device has nothing to measure; give its --profile instead")
     logging.getLogger("specpool").setLevel(logging.WARNING)  # a worker's log would break up the line of progress
     requests, target = _sample(args), open_checkpoint(args.target)
-    tokenizer, drafts = Tokenizer(target), [open_checkpoint(name) for name in args.draft]
+    admission = Admission(target, ChatSettings(), Defaults.of(target))
+    drafts = [open_checkpoint(name) for name in args.draft]
     for name, draft in zip(args.draft, drafts, strict=True):
-        if Tokenizer(draft).id != tokenizer.id:
+        if Tokenizer(draft).id != admission.tokenizer.id:
             raise tokenizer_mismatch(name, args.target)
     longest = min(args.max_model_len or target.max_length, *(each.max_length for each in (target, *drafts)))
-    prompts = [_prompt(number, request, tokenizer, target, longest) for number, request in requests]
+    bounds = Bounds(max_model_len=longest, vocab_size=target.vocab_size)
+    prompts = [_prompt(number, request, admission, bounds) for number, request in requests]
 
     settings = engine_settings(args, "target", args.target)
     tokens, target_profile, device = apart(settings, _answer, settings, prompts)
@@ -90,17 +95,16 @@ def _sample(args: Namespace) -> list[tuple[int, Request]]:
     return [(index + 1, request) for index, request in zip(picks, requests, strict=True)]
 
 
-def _prompt(number: int, request: Request, tokenizer: Tokenizer, target: Checkpoint, longest: int) -> Prompt:
+def _prompt(number: int, request: Request, admission: Admission, bounds: Bounds) -> Prompt:
     try:
         if request.messages:
-            tokens = tokenizer.encode_chat(request.messages)
+            sent = chat_request("", request.messages, request.options)
         else:
-            tokens = request.prompt if isinstance(request.prompt, list) else tokenizer.encode(request.prompt or "")
-        check_token_ids("it", tokens, target.vocab_size)
-        sizes = {"prompt_length": len(tokens), "max_model_len": longest, "vocab_size": target.vocab_size}
-        return Prompt(tokens, resolve(to_params(request.options), eos_ids=target.eos_ids, **sizes))
+            sent = prompt_request("", request.prompt or "", request.options)
+        admitted = admission.admit(sent, bounds)[0]
     except InvalidRequestError as error:
         raise StartupError(f"prompt {number}: {error}") from error
+    return Prompt(admitted.tokens, admitted.spec.sampling)
 
 
 def _preview(request: Request) -> str:
