@@ -1,4 +1,4 @@
-"""Writes the tables of docs/configuration.md from the commands' own flags: `make docs`."""
+"""Writes the table of docs/configuration.md from the commands' own flags: `make docs`."""
 
 from collections import defaultdict
 
@@ -9,8 +9,8 @@ MARK = "<!-- What follows is written by `make docs`. -->\n"
 
 
 def page():
-    """A flag stands once, under all the commands that have it with the same meaning."""
-    users, rows = defaultdict(list), defaultdict(list)
+    """A flag stands once, with all the commands that have it with the same meaning."""
+    users = defaultdict(list)
     for name, parser in commands().items():
         for action in (each for each in parser._actions if each.dest != "help"):
             value = action.metavar or "|".join(action.choices or ()) or action.dest.upper() * (action.nargs != 0)
@@ -19,11 +19,9 @@ def page():
                 meaning = f"{meaning} (default {action.default})".strip()
             flag = f"{', '.join(action.option_strings)} {value}".strip()
             cells = (cell.replace("|", "\\|").replace("<", "&lt;") for cell in (f"`{flag}`", meaning))
-            users[f"| {' | '.join(cells)} |"].append(name)
-    for row, names in users.items():
-        rows[", ".join(names)].append(row)
-    tables = (f"\n### {names}\n\n| Flag | |\n|---|---|\n" + "\n".join(own) + "\n" for names, own in rows.items())
-    return PAGE.read_text().partition(MARK)[0] + MARK + "".join(tables)
+            users[tuple(cells)].append(name)
+    rows = (f"| {flag} | {', '.join(names)} | {meaning} |\n" for (flag, meaning), names in sorted(users.items()))
+    return f"{PAGE.read_text().partition(MARK)[0]}{MARK}\n| Flag | Commands | |\n|---|---|---|\n{''.join(rows)}"
 
 
 if __name__ == "__main__":

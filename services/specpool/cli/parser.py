@@ -138,7 +138,7 @@ def _operator(parser: ArgumentParser) -> None:
     add("--namespace", help="default: the pod's, or the kubeconfig's")
     add("--deployment", metavar="NAME", help="serve only the autoscalers that name this target Deployment")
     add("--interval", type=values.seconds, default=5.0, metavar="SECONDS", help="between decisions (default 5)")
-    add("--lease", type=values.whole_number(3), default=15, metavar="SECONDS", help="before another takes over (15)")
+    add("--lease", type=values.whole_number(3), default=15, metavar="SECONDS", help="before another takes over")
     _host_flag(parser)
     _metrics_flag(parser)
     _log_flags(parser)
@@ -196,7 +196,8 @@ def _engine_flags(parser: ArgumentParser, role: str) -> None:
         help=f"in one pass (default {tokens}; on a GPU {gpu_tokens})",
     )
     add("--max-active-requests", type=_count, metavar="N", help="that a worker keeps KV for (default 8 batches)")
-    add("--kernels", choices=("auto", "avx512-bf16", "avx512", "avx2", "triton", "twins", "torch"), default="auto")
+    kernels = ("auto", "avx512-bf16", "avx512", "avx2", "triton", "twins", "torch")
+    add("--kernels", choices=kernels, default="auto", help="auto: the fastest that the device and the model allow")
     add("--threads", type=values.whole_number(1, 1024), metavar="N", help="default: the cores, within any CPU quota")
 
 
