@@ -68,6 +68,6 @@ def own_redis():
 def certificates(tmp_path_factory):
     """A folder with ca.crt, and two certificates for 127.0.0.1: server and renewed."""
     pki.authority(folder := tmp_path_factory.mktemp("tls"))
-    for name in ("server", "renewed"):
-        pki.certificate(folder, name, f"/CN={name}", ["IP:127.0.0.1"])
+    pki.certificate(folder, "server", "/CN=server", ["IP:127.0.0.1"])
+    pki.certificate(folder, "renewed", "/CN=renewed", ["IP:127.0.0.1"], pki.RSA)
     return folder

@@ -49,10 +49,12 @@ def _samples(reconciler: Reconciler) -> Iterator[tuple[str, float] | tuple[str, 
     autoscaler, verdict = reconciler.autoscaler, reconciler.verdict
     yield "leader", reconciler.lease.is_held
     yield "scalings", reconciler.scalings
-    if not (autoscaler and verdict and reconciler.lease.is_held):
+    if not (autoscaler and reconciler.lease.is_held):
         return
     yield "probe_device_seconds", autoscaler.prober.spent
-    yield "holding", verdict.plan is None
+    yield "holding", not (verdict and verdict.plan)
+    if not verdict:
+        return
     yield "desired_replicas", verdict.goal.drafts, "draft"
     yield "desired_replicas", verdict.goal.targets, "target"
     yield "acceptance", float("nan") if verdict.acceptance is None else verdict.acceptance

@@ -6,19 +6,21 @@ import hmac
 import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from specpool.errors import FINAL_KEY, AbandonedError, OverloadedError, SpecpoolError, StartupError, UnavailableError
+from specpool.errors import FINAL_KEY, AbandonedError, AuthenticationError, OverloadedError, SpecpoolError, StartupError, UnavailableError
 from specpool.host.ports import join_address, listen
 from specpool.limits import MAX_MESSAGE_BYTES, RETRY_AFTER_S
 
 logger = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Authorize = Callable[[str], object]  # takes the authorization header, and may raise AuthenticationError
 
 _HEALTH_INTERVAL_S = 0.25
 _OPTIONS = (
@@ -41,18 +43,18 @@ class RpcServer:
         port: int,
         services: Sequence[str],
         *,
-        secret: str | None = None,
+        authorize: Authorize,
         tls: grpc.ServerCredentials | None = None,
         connection_age_s: float | None = None,
     ) -> None:
-        """The services' calls must carry `secret`, if there is one; health and reflection never need it.
+        """`authorize` sees each call before its request is read, but for those to health and reflection.
 
         At `connection_age_s`, a client is told to connect again. Its calls finish on the old connection.
         """
         ageing = (
             [("grpc.max_connection_age_ms", int(min(connection_age_s * 1000, 1 << 30)))] if connection_age_s else []
         )
-        self.server = grpc.aio.server(options=[*_OPTIONS, *ageing], interceptors=[_Guard(secret)] if secret else [])
+        self.server = grpc.aio.server(options=[*_OPTIONS, *ageing], interceptors=[_Guard(authorize)])
         self._services = [f"specpool.v1.{name}" for name in services]
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
@@ -110,21 +112,30 @@ class RpcServer:
             await self._health.set(service, states.SERVING if serving else states.NOT_SERVING)
 
 
+def needing(secret: str | None) -> Authorize:
+    def authorize(given: str) -> None:
+        if secret and not hmac.compare_digest(given.encode(errors="replace"), f"Bearer {secret}".encode()):
+            raise AuthenticationError("a worker needs the pool's secret: SPECPOOL_POOL_SECRET")
+
+    return authorize
+
+
 class _Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, secret: str) -> None:
-        self._expected = f"Bearer {secret}".encode()
+    def __init__(self, authorize: Authorize) -> None:
+        self._authorize = authorize
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
-        given = str(dict(details.invocation_metadata).get("authorization", "")).encode(errors="replace")
-        if not details.method.startswith("/specpool.") or hmac.compare_digest(given, self._expected):
-            return await continuation(details)
+        try:
+            if details.method.startswith("/specpool."):
+                self._authorize(str(dict(details.invocation_metadata).get("authorization", "")))
+        except AuthenticationError as error:
+            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
+        return await continuation(details)
 
-        async def refuse(requests: object, context: Context) -> None:
-            await context.abort(
-                grpc.StatusCode.UNAUTHENTICATED, "a worker needs the pool's secret: SPECPOOL_POOL_SECRET"
-            )
 
-        return grpc.stream_stream_rpc_method_handler(refuse)
+async def _refuse(error: SpecpoolError, requests: object, context: Context) -> None:
+    async with errors_as_status(context):
+        raise error
 
 
 @contextlib.asynccontextmanager

@@ -61,8 +61,12 @@ def test_every_call_but_health_and_metrics_needs_a_key(tiny, deploy, keys):
     wait_until(lambda: works("blue-next"))
     assert not works("blue-key")
     (keys / "green").write_text("blue-next")
-    wait_until(lambda: "keeping the last good API keys" in pool.gateway.log)
+    wait_until(lambda: "a key that another tenant has too" in pool.gateway.log)
     assert works("blue-next")
+    (keys / "red").write_text("#revoked\nnot a key\nred-new")
+    wait_until(lambda: not works("red-old"))
+    assert works("red-new")
+    assert not works("#revoked")
 
 
 def test_revoking_the_last_key_locks_everyone_out(tiny, deploy, keys):

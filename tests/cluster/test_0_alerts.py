@@ -18,6 +18,7 @@ CASES = {
         ('specpool_errors_total{error_type="internal",', "0+1x90", "0+100x90"),
         ('specpool_errors_total{error_type="invalid_argument",', FAST, STILL),
         ("gen_ai_server_request_duration_seconds_count{", FAST, FAST),
+        ('gen_ai_server_request_duration_seconds_count{error_type="resource_exhausted",', STILL, "0+600000x90"),
     ],
     "Overloaded": [('specpool_errors_total{error_type="resource_exhausted",', "0 0 0 9+0x87", RISING)],
     "SlowFirstTokens": [
@@ -38,6 +39,7 @@ CASES = {
     ],
     "BudgetTooSmall": [("specpool_autoscaler_objectives_met{", "1+0x90", STILL)],
     "AutoscalerHolding": [("specpool_autoscaler_holding{", "0+0x70 1+0x19", "1+0x90")],
+    "NoOperator": [("specpool_autoscaler_leader{", "1+0x90", STILL)],
 }
 
 
@@ -56,7 +58,7 @@ def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
         check = {"eval_time": "80m", "alertname": rule["alert"], "exp_alerts": [alert] * fires}
         return {"interval": "1m", "input_series": series, "alert_rule_test": [check]}
 
-    tests = [case("CannotServe", [], True)]
+    tests = [case("CannotServe", [], True), case("NoOperator", [], True)]
     for name, rows in CASES.items():
         for fires in (False, True):
             own = [{"series": f"{start}{POOL}}}", "values": values[fires]} for start, *values in rows]

@@ -5,7 +5,10 @@ import re
 import subprocess
 import urllib.parse
 
+from types import SimpleNamespace
+
 import pytest
+from prometheus_client import CollectorRegistry, start_http_server
 
 from specpool.host.ports import free_port
 from specpool_operator import metrics as operator_metrics
@@ -17,7 +20,14 @@ from support.tiny import prompt
 from support.waiting import wait_until
 from support.web import fetch, metrics
 
-OPERATOR = "specpool_autoscaler_"
+
+# The operator needs a cluster, so its exporter serves a verdict that is given here.
+LEADER = SimpleNamespace(
+    lease=SimpleNamespace(is_held=True),
+    scalings=0,
+    autoscaler=SimpleNamespace(prober=SimpleNamespace(spent=0)),
+    verdict=SimpleNamespace(plan=None, goal=SimpleNamespace(drafts=2, targets=2), acceptance=None),
+)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +47,9 @@ def watched(tiny, redis_server, tmp_path_factory):
         wait_until(lambda: pool.ready() and "listening" in other.log and fetch(f"{other.url}/health")[0] == 200)
         pool.other, pool.scraped = other, [worker.metrics_address for worker in pool.workers()]
         pool.scraped += [each.url.removeprefix("http://") for each in (pool, other)]
+        (registry := CollectorRegistry()).register(operator_metrics.OperatorMetrics(lambda: {"llm": LEADER}, int))
+        operator, _ = start_http_server(0, "127.0.0.1", registry)
+        pool.scraped.append(f"127.0.0.1:{operator.server_port}")
         targets = [{"targets": pool.scraped, "labels": {"namespace": "ns", "release": "llm"}}]
         job = {"job_name": "pool", "scrape_interval": "500ms", "static_configs": targets}
         (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
@@ -51,11 +64,12 @@ def watched(tiny, redis_server, tmp_path_factory):
 
         with subprocess.Popen(command, cwd=folder) as process:
             try:
-                wait_until(lambda: _is_up(port) and query("count(up == 1)") == [6])
+                wait_until(lambda: _is_up(port) and query("count(up == 1)") == [7])
                 pool.query = query
                 yield pool
             finally:
                 process.kill()
+                operator.shutdown()
 
 
 def _is_up(port):
@@ -119,7 +133,7 @@ def test_every_query_of_the_dashboard_has_numbers(watched, chart):
         for name, value in {"$namespace": "ns", "$release": "llm", "$__rate_interval": "1m"}.items():
             query = query.replace(name, value)
         values = watched.query(query)
-        return OPERATOR in query or (values and all(value >= 0 for value in values))
+        return values and all(value >= 0 for value in values)
 
     for query in queries:
         wait_until(
@@ -134,8 +148,6 @@ def test_the_rules_the_dashboard_and_the_manual_name_only_metrics_that_exist(wat
         for address in watched.scraped
         for name in re.findall(r"^# TYPE (\S+)", fetch(f"http://{address}/metrics")[1], re.M)
     }
-    for family in operator_metrics.OperatorMetrics(dict, int).collect():
-        served.add(family.name + "_total" * (family.type == "counter"))
     used = re.findall(
         r"((?:specpool|gen_ai)_\w+?)(?:_bucket|_sum|_count)?\{",
         json.dumps([chart["PrometheusRule"], chart["ConfigMap"]]),

@@ -1,4 +1,4 @@
-# templates/monitoring.yaml fills in the release's labels and the threshold.
+# templates/monitoring.yaml fills in the release's labels, the threshold and the number of operators.
 groups:
   - name: specpool
     rules:
@@ -11,7 +11,8 @@ groups:
       - alert: SpecpoolRequestsFailing
         expr: >-
           sum by (namespace, release) (rate(specpool_errors_total{$POOL, error_type=~"internal|unavailable"}[5m]))
-          / sum by (namespace, release) (rate(gen_ai_server_request_duration_seconds_count{$POOL}[5m])) > 0.01
+          / sum by (namespace, release)
+          (rate(gen_ai_server_request_duration_seconds_count{$POOL, error_type=~"|internal|unavailable"}[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -64,3 +65,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The operator makes no plans. Its SpeculativeAutoscaler says why.
+      - alert: SpecpoolNoOperator
+        expr: >-
+          (max by (namespace, release) (specpool_autoscaler_leader{$POOL}) == 0 or absent(specpool_autoscaler_leader{$POOL}))
+          and on () vector($OPERATORS) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No operator holds the lease, so the pools keep their sizes.

@@ -30,9 +30,9 @@
     - title: Whole requests
       unit: s
       queries:
-        p50: histogram_quantile(0.5, sum by (le) (rate(gen_ai_server_request_duration_seconds_bucket{$POOL}[$WINDOW])))
-        p90: histogram_quantile(0.9, sum by (le) (rate(gen_ai_server_request_duration_seconds_bucket{$POOL}[$WINDOW])))
-        p99: histogram_quantile(0.99, sum by (le) (rate(gen_ai_server_request_duration_seconds_bucket{$POOL}[$WINDOW])))
+        p50: histogram_quantile(0.5, sum by (le) (rate(gen_ai_server_request_duration_seconds_bucket{$POOL, error_type=""}[$WINDOW])))
+        p90: histogram_quantile(0.9, sum by (le) (rate(gen_ai_server_request_duration_seconds_bucket{$POOL, error_type=""}[$WINDOW])))
+        p99: histogram_quantile(0.99, sum by (le) (rate(gen_ai_server_request_duration_seconds_bucket{$POOL, error_type=""}[$WINDOW])))
 - title: Speculation
   panels:
     - title: Acceptance of the draft model

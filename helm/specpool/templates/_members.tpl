@@ -44,6 +44,7 @@ redis://{{ include "specpool.name" (dict "root" . "role" "redis") }}:6379
 
 {{- define "specpool.memberEnv" -}}
 {{ include "specpool.processEnv" . }}
+{{- include "specpool.samplerEnv" . }}
 - name: SPECPOOL_POOL_SECRET
   valueFrom: {{ include "specpool.poolSecret" . }}
 {{- with .Values.redis.external.sentinel.passwordSecret }}

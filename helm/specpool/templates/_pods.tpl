@@ -64,9 +64,15 @@ env:
 {{- if $tracing.endpoint }}
 - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ include "specpool.literal" $tracing.endpoint }}}
 - {name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ quote $tracing.protocol }}}
-- {name: OTEL_TRACES_SAMPLER, value: parentbased_traceidratio}
-- {name: OTEL_TRACES_SAMPLER_ARG, value: {{ quote $tracing.ratio }}}
 - {name: OTEL_RESOURCE_ATTRIBUTES, value: "k8s.namespace.name={{ .Release.Namespace }},k8s.pod.name=$(POD_NAME)"}
+{{- end }}
+{{- end -}}
+
+{{/* For requests. The operator traces every decision. */}}
+{{- define "specpool.samplerEnv" -}}
+{{- if .Values.monitoring.tracing.endpoint }}
+- {name: OTEL_TRACES_SAMPLER, value: parentbased_traceidratio}
+- {name: OTEL_TRACES_SAMPLER_ARG, value: {{ quote .Values.monitoring.tracing.ratio }}}
 {{- end }}
 {{- end -}}
 

@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 _REDIS, _REDIS_START_S = "Redis server", 30
 _CHECK_S, _PROGRESS_S = 0.1, 15
 _STOP_GRACE_S = 3.0
-_CRASH_LIMIT, _SOUND_S = 4, 5.0  # restarts in a row, unless it has served for so long in between
+_MOST_FALSE_STARTS = 4  # restarts in a row that never serve
+_MOST_CRASHES, _SOUND_S = 20, 5.0  # and those that serve only briefly, of which one fatal request causes three
 _LONGEST_TEMP_PATH = 70  # a Unix socket's whole path must fit in about 100 bytes
 
 
@@ -33,6 +34,7 @@ class _Child:
     process: subprocess.Popen[bytes]
     is_serving: Callable[[], bool]
     crashes: int = 0
+    false_starts: int = 0
     serving_since_s: float | None = None
 
     def ending(self) -> str:
@@ -96,13 +98,15 @@ class Supervisor:
         for child in self._children:
             if child.process.poll() is not None:
                 child.crashes, child.serving_since_s = child.crashes + 1, None
-                if child.crashes > _CRASH_LIMIT:
-                    loop = f"{_CRASH_LIMIT} restarts have not kept it up, so giving up; any message of its own is above"
-                    raise StartupError(f"{child.ending()}; {loop}")
+                if child.crashes > _MOST_CRASHES or child.false_starts == _MOST_FALSE_STARTS:
+                    loop = f"{child.crashes - 1} restarts have not kept it up, so giving up"
+                    raise StartupError(f"{child.ending()}; {loop}; any message of its own is above")
+                child.false_starts += 1
                 logger.warning("%s; starting it again", child.ending())
                 child.process = self._spawn(child.command, child.environment)
-            elif child.crashes and not child.serving_since_s:
-                child.serving_since_s = time.monotonic() if child.is_serving() else None
+            elif child.false_starts:
+                if child.is_serving():
+                    child.false_starts, child.serving_since_s = 0, time.monotonic()
             elif child.serving_since_s and time.monotonic() - child.serving_since_s > _SOUND_S:
                 child.crashes, child.serving_since_s = 0, None
 

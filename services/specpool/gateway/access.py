@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,8 +33,10 @@ class Keys:
         }
         self._is_open = not (keys or folder)
         self._pool = {_digest(pool_secret): _POOL} if pool_secret else {}
-        self._tenants = self._read()
-        self._complaint = ""
+        self._tenants: dict[bytes, Tenant] = {}
+        self._tenants, self._complaints = self._read()
+        if self._complaints:
+            raise StartupError(min(self._complaints))
         if not (self._is_open or self._tenants):
             raise StartupError(f"{folder} has no API key")
 
@@ -53,25 +55,37 @@ class Keys:
         raise AuthenticationError("the API key is wrong" if key else "an API key is needed: Authorization: Bearer KEY")
 
     def refresh(self) -> None:
-        try:
-            self._tenants, self._complaint = self._read(), ""
-        except StartupError as error:
-            if self._complaint != str(error):
-                logger.error("keeping the last good API keys: %s", error)
-            self._complaint = str(error)
+        """A bad line is passed over, since it must not keep a revoked key alive."""
+        self._tenants, complaints = self._read()
+        for complaint in sorted(complaints - self._complaints):
+            logger.error("%s", complaint)
+        self._complaints = complaints
 
-    def _read(self) -> dict[bytes, Tenant]:
-        tenants = dict(self._fixed)
+    def _read(self) -> tuple[dict[bytes, Tenant], set[str]]:
+        tenants, complaints = dict(self._fixed), set[str]()
         try:
-            for path in sorted(self._folder.iterdir()) if self._folder else ():
-                if path.is_file() and not path.name.startswith("."):
-                    tenant = Tenant(path.name, f"file:{path.name}")
-                    for key in filter(None, map(str.strip, path.read_text("utf-8-sig", "replace").splitlines())):
-                        if tenants.setdefault(_digest(checked_key(key, f"a key in {path}")), tenant) != tenant:
-                            raise StartupError(f"{path} has a key that another tenant has too")
+            lines = list(_lines(self._folder)) if self._folder else []
         except OSError as error:
-            raise StartupError(f"cannot read {error.filename}: {error.strerror}") from error
-        return tenants
+            return self._tenants, {f"cannot read {error.filename}: {error.strerror}"}
+        # A key that two tenants have stays with the one that had it first.
+        for path, key in sorted(lines, key=lambda line: self._tenants.get(_digest(line[1])) != _tenant(line[0])):
+            try:
+                if tenants.setdefault(_digest(checked_key(key, f"a key in {path}")), _tenant(path)) != _tenant(path):
+                    complaints.add(f"{path} has a key that another tenant has too")
+            except StartupError as error:
+                complaints.add(str(error))
+        return tenants, complaints
+
+
+def _lines(folder: Path) -> Iterator[tuple[Path, str]]:
+    for path in sorted(folder.iterdir()):
+        if path.is_file() and not path.name.startswith("."):
+            lines = map(str.strip, path.read_text("utf-8-sig", "replace").splitlines())
+            yield from ((path, line) for line in lines if line and not line.startswith("#"))
+
+
+def _tenant(path: Path) -> Tenant:
+    return Tenant(path.name, f"file:{path.name}")
 
 
 def _digest(key: str) -> bytes:

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from opentelemetry.trace import Tracer
 
+from specpool.errors import AuthenticationError
 from specpool.errors import InvalidRequestError, ModelNotFoundError, OverloadedError, SpecpoolError, UnavailableError
 from specpool.gateway.access import Keys
 from specpool.gateway.admission import Admission, Admitted, count_answers
@@ -95,6 +96,14 @@ class Frontend:
             visit.end(error_type, duration_s)
             if operation in (CHAT, COMPLETION):
                 self.metrics.visit_ended(visit, error_type, duration_s)
+
+    def authorize(self, authorization: str) -> None:
+        """For a call whose request is read before its visit begins."""
+        try:
+            self.keys.tenant_of(authorization)
+        except AuthenticationError:
+            self.metrics.refused("unauthenticated")
+            raise
 
     def count_body(self, visit: Visit, body_bytes: int) -> None:
         """A chunked or compressed body's size is known only as it comes."""

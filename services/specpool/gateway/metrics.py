@@ -59,6 +59,9 @@ class GatewayMetrics:
         if error_type:
             self._errors[error_type] += 1
 
+    def refused(self, error_type: str) -> None:
+        self._errors[error_type] += 1
+
     def collect(self) -> Iterator[Metric]:
         families, dispatcher, (waiting, running) = self._families, self._dispatcher, self._dispatcher.counts()
         scores = [worker.acceptance for worker in dispatcher.workers if worker.tested_guesses]

@@ -40,8 +40,6 @@ class GatewayService(GatewayServicer):
                 return await self._frontend.detokenize(visit, request)
 
     async def GetPoolStatus(self, request: wire.GetPoolStatusRequest, context: Context) -> wire.PoolStatus:
-        async with errors_as_status(context):
-            self._frontend.keys.tenant_of(_headers(context).get("authorization"))
         return await self._frontend.status()
 
 

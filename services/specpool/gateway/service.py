@@ -63,6 +63,7 @@ class GatewayServer:
             settings.host,
             settings.grpc_port,
             ["Gateway"],
+            authorize=lambda authorization: self._frontend.authorize(authorization),
             tls=settings.tls.for_grpc if settings.tls else None,
             connection_age_s=settings.connection_age_s,
         )

@@ -16,8 +16,10 @@ class Tls:
         self._paths = key, certificate
         self._tried: tuple[bytes, bytes] | None = None
         self._renewed: grpc.ServerCertificateConfiguration | None = None
-        self.for_http = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._load()
+        # A context keeps one certificate for each type of key, so a renewal takes a new context.
+        self.for_http = self._context
+        self.for_http.sni_callback = lambda connection, name, _: setattr(connection, "context", self._context)
         assert self._renewed
         self.for_grpc: grpc.ServerCredentials = grpc.dynamic_ssl_server_credentials(self._renewed, self._take_renewed)
 
@@ -33,12 +35,11 @@ class Tls:
             if (pair := (key.read_bytes(), certificate.read_bytes())) == self._tried:
                 return
             self._tried = pair
-            # A load that fails spoils its context, so a spare one tries first.
-            for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.for_http):
-                context.load_cert_chain(certificate, key, password="")
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate, key, password="")
         except OSError as error:
             raise StartupError(f"cannot use {certificate} with the unencrypted PEM key {key}: {error}") from error
-        self._renewed = grpc.ssl_server_certificate_configuration([pair])
+        self._context, self._renewed = context, grpc.ssl_server_certificate_configuration([pair])
 
     def _take_renewed(self) -> grpc.ServerCertificateConfiguration | None:
         renewed, self._renewed = self._renewed, None

@@ -50,6 +50,7 @@ class WorkerMetrics:
     def __init__(self, snapshot: Callable[[], WorkerStatus], depths: Counter[tuple[int, int]] | None) -> None:
         self._snapshot = snapshot
         self._depths = depths
+        self._by_model = {"drafted": 0, "accepted": 0}
         self._families = families = Families(snapshot().role, 0)
         self.batch_seconds = families.histogram("batch_duration_seconds", "Of each batch", SECONDS)
         self._requests = families.histogram("batch_requests", "Requests in each batch", _POWERS[:11])
@@ -87,7 +88,9 @@ class WorkerMetrics:
             ("drafted", status.drafted_tokens, status.lookup_tokens, status.forced_tokens),
             ("accepted", status.accepted_tokens, status.accepted_lookup_tokens, status.accepted_forced_tokens),
         ):
-            counts = {"model": total - lookup - grammar, "lookup": lookup, "grammar": grammar}
+            # The total rises after its parts, and a counter that dipped would pass for one that was reset.
+            self._by_model[verb] = max(self._by_model[verb], total - lookup - grammar)
+            counts = {"model": self._by_model[verb], "lookup": lookup, "grammar": grammar}
             yield self._families.counters(f"{verb}_by_source", f"Guesses {verb}, by their source", "source", counts)
 
     def _by_position(self, depths: dict[tuple[int, int], int]) -> Iterator[Metric]:
