@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 
 from specpool.engine.model import Segment
 from specpool.host.secret import pool_secret
-from specpool.rpc import RpcServer
+from specpool.rpc import RpcServer, needing
 from specpool.scheduling.batching import NO_ROOM, BatchLimits
 from specpool.scheduling.placement import Load
 from specpool.scheduling.sequence import Sequence
@@ -58,7 +58,7 @@ async def hold(model: str, pipe: Connection) -> None:
     engine = load_engine(model, threads=1)
     sequence = Sequence(list(TOKENS), 0)
     engine.scheduler.admit(sequence)
-    rpc = RpcServer("127.0.0.1", 0, ["KvTransfer"], secret=pool_secret())
+    rpc = RpcServer("127.0.0.1", 0, ["KvTransfer"], authorize=needing(pool_secret()))
     mover = Mover(engine, "127.0.0.1", pool_secret(), 30, lambda: None, Spans(None, engine.status))
     add_KvTransferServicer_to_server(mover.lender, rpc.server)
     await rpc.start()
@@ -101,7 +101,7 @@ async def pull(mover: Mover, sequence: Sequence, source: Load) -> None:
 
 async def measure(model: str, pipe: Connection) -> dict[str, object]:
     engine, holder = load_engine(model, len(CORES)), pipe.recv()
-    rpc = RpcServer("127.0.0.1", 0, ["KvTransfer"], secret=pool_secret())
+    rpc = RpcServer("127.0.0.1", 0, ["KvTransfer"], authorize=needing(pool_secret()))
     mover = Mover(engine, "127.0.0.1", pool_secret(), 30, lambda: None, Spans(None, engine.status))
     add_KvTransferServicer_to_server(mover.lender, rpc.server)
     await rpc.start()

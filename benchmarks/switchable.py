@@ -11,7 +11,7 @@ from pathlib import Path
 
 from specpool.target.speculator import Speculator
 from specpool.worker.job import Job, Situation
-from specpool_loadgen import baselines
+from specpool_loadgen.launcher import main as run_worker
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
         review(self, jobs, situation)
 
     Speculator.review = review_afresh  # type: ignore[method-assign]
-    baselines.main(sys.argv[2:])
+    run_worker(sys.argv[2:])
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ from specpool.cli.main import main as run_command
 from specpool.gateway.visit import Visit
 from specpool.host.ports import free_port
 from specpool.worker.metrics import WorkerMetrics
-from specpool_loadgen import baselines
 from specpool_loadgen.arrivals import Schedule
+from specpool_loadgen.launcher import main as run_worker
 from specpool_loadgen.rig import Rig
 from trials import GPU_FLAGS, ratio, send, steady_from_the_start, tokens_made
 
@@ -108,7 +108,7 @@ def main() -> None:
     if sys.argv[1:2] == ["--inside"]:
         threading.Thread(target=follow, args=(Path(sys.argv[2]),), daemon=True).start()
         os.dup2(os.open(Path(sys.argv[2]).with_name("log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-        run_command([*sys.argv[3:], "--log-format=json"]) if sys.argv[3] == "gateway" else baselines.main(sys.argv[3:])
+        run_command([*sys.argv[3:], "--log-format=json"]) if sys.argv[3] == "gateway" else run_worker(sys.argv[3:])
         return
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=512)

@@ -1,6 +1,4 @@
-"""Placement policies to compare pooling with. No production flag selects one.
-
-Run a worker under one with: python -m specpool_loadgen.baselines POLICY draft|target [FLAGS...]
+"""Placement policies to compare pooling with. No production flag selects one; `launcher.py` does.
 
 NebulaSD's two baselines are pinned workers in couples, each draft serving one target's requests:
 - co-located: the couple shares a device, and takes turns on it;
@@ -8,8 +6,6 @@ NebulaSD's two baselines are pinned workers in couples, each draft serving one t
   a batch stays together through both stages, while the other stage works on another.
 """
 
-import logging
-import sys
 from collections.abc import Sequence
 
 from specpool.scheduling.placement import Choice, Load, Move, Offer, Policy, Pooled
@@ -59,18 +55,3 @@ def policy_named(name: str) -> Policy:
     if kind not in policies:
         raise SystemExit(f"unknown policy {kind!r}; there are {', '.join(policies)}")
     return policies[kind]
-
-
-def main(argv: Sequence[str]) -> None:
-    from specpool.cli import workers  # imports torch
-    from specpool.cli.parser import build_parser
-
-    if len(argv) < 2 or argv[1] not in ("draft", "target"):
-        raise SystemExit(__doc__)
-    policy, args = policy_named(argv[0]), build_parser().parse_args(argv[1:])
-    logging.basicConfig(format=f"{args.command}: %(message)s", level=logging.WARNING)
-    getattr(workers, args.command)(args, policy)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

@@ -2,13 +2,15 @@
 
 import json
 import os
+import ssl
 import time
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Unpack
 
 import aiohttp
 
 import specpool
+from specpool.client.connection import Credentials
 from specpool.errors import SpecpoolError, StartupError
 from specpool_loadgen.workloads import Request
 
@@ -49,8 +51,8 @@ class GrpcDriver:
     protocol = "grpc"
     chunks_are_rounds = True
 
-    def __init__(self, address: str, model: str | None = None) -> None:
-        self._client = specpool.AsyncClient(address, model=model)
+    def __init__(self, address: str, model: str | None = None, **credentials: Unpack[Credentials]) -> None:
+        self._client = specpool.AsyncClient(address, model=model, **credentials)
 
     async def open(self) -> Served:
         status = await self._client.status()
@@ -79,17 +81,22 @@ class OpenAiDriver:
     protocol = "openai"
     chunks_are_rounds = False
 
-    def __init__(self, url: str, model: str | None = None) -> None:
+    def __init__(self, url: str, model: str | None = None, **credentials: Unpack[Credentials]) -> None:
         if not url.startswith(("http://", "https://")):
             raise StartupError("--url must start with http:// or https://")
         self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._model = model
+        self._key = credentials.get("api_key") or os.environ.get("SPECPOOL_API_KEY") or os.environ.get("OPENAI_API_KEY")
+        ca_file = credentials.get("ca_file") or os.environ.get("SPECPOOL_CA_FILE")
+        try:
+            self._trust: ssl.SSLContext | bool = ssl.create_default_context(cafile=ca_file) if ca_file else True
+        except OSError as error:
+            raise StartupError(f"cannot use the authority {ca_file}: {error.strerror}") from error
 
     async def open(self) -> Served:
-        key = os.environ.get("OPENAI_API_KEY")
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            headers={"Authorization": f"Bearer {key}"} if key else None,
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._trust),
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
             read_bufsize=1 << 20,
         )
@@ -102,7 +109,7 @@ class OpenAiDriver:
         except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError) as error:
             if self._model:  # not every server has the route
                 return Served(self._model, None)
-            raise StartupError(f"cannot list the models at --url ({error!s:.200}); is it up?") from error
+            raise StartupError(f"cannot list the models at --url: {error!s:.200}") from error
 
     async def send(self, request: Request, sample: Sample) -> None:
         body = {"model": self._model, "stream": True, "stream_options": {"include_usage": True}, **request.options}

@@ -10,7 +10,7 @@ from specpool.cli.supervisor import Supervisor
 from specpool.host.ports import free_port
 
 _START_S = 600
-_LAUNCHER = ("-m", "specpool_loadgen.baselines")
+_LAUNCHER = ("-m", "specpool_loadgen.launcher")
 
 
 class Rig:

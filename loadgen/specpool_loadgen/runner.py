@@ -8,10 +8,12 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Unpack
 
 import psutil
 
 import specpool
+from specpool.client.connection import Credentials
 from specpool.errors import SpecpoolError, StartupError
 from specpool.host.resources import usable_cores
 from specpool_loadgen.arrivals import Schedule, arrival_times_s
@@ -56,13 +58,16 @@ async def run(
     *,
     tell: Tell = tell_nobody,
     samples_status: bool = False,
+    **credentials: Unpack[Credentials],
 ) -> Record:
     statuses: list[tuple[float, specpool.PoolStatus]] = []
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(driver.close)
         served = await driver.open()
         model, slowdown = served.model, served.slowdown
-        gateway = await stack.enter_async_context(specpool.AsyncClient(status_address)) if status_address else None
+        gateway = None
+        if status_address:
+            gateway = await stack.enter_async_context(specpool.AsyncClient(status_address, **credentials))
         start = await _read(gateway, must_answer=True)
         sender = _Sender(driver, itertools.islice(requests, schedule.requests), schedule, slowdown or 1.0)
 

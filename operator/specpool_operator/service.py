@@ -36,7 +36,7 @@ class OperatorSettings:
 
 
 class Operator:
-    def __init__(self, kube: Kube, settings: OperatorSettings, tracer: Tracer | None = None) -> None:
+    def __init__(self, kube: Kube, settings: OperatorSettings, tracer: Tracer | None) -> None:
         self._tracer = tracer or NoOpTracer()
         self._kube = kube
         self._settings = settings

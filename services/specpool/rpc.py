@@ -13,7 +13,15 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from specpool.errors import FINAL_KEY, AbandonedError, AuthenticationError, OverloadedError, SpecpoolError, StartupError, UnavailableError
+from specpool.errors import (
+    FINAL_KEY,
+    AbandonedError,
+    AuthenticationError,
+    OverloadedError,
+    SpecpoolError,
+    StartupError,
+    UnavailableError,
+)
 from specpool.host.ports import join_address, listen
 from specpool.limits import MAX_MESSAGE_BYTES, RETRY_AFTER_S
 

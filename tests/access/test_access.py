@@ -113,6 +113,9 @@ def test_both_protocols_speak_tls_and_take_up_a_renewed_certificate(tiny, deploy
         assert api.completions.create(model="tiny", prompt="x", seed=1, max_tokens=9).choices[0].text == text
     assert main(["status", f"--address={pool.address}", f"--ca-file={authority}", "--api-key=k"]) == 0
     assert "tiny: ready" in capsys.readouterr().out
+    load = ("--requests=1", "--max-tokens=2", f"--ca-file={authority}", f"--address={pool.address}")
+    for more in ([], [f"--url={pool.url}"]):
+        assert [main(["bench", *load, *more, f"--api-key={key}"]) for key in "kx"] == [0, 1]
     for address, options in (
         (pool.address.removeprefix("grpcs://"), {}),
         (pool.address, {}),

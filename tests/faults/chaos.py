@@ -138,4 +138,8 @@ class Chaos:
 
         workers = {member.command.pid for member in self._members if member.role != "gateway"}
         wait_until(lambda: all(is_whole(member.command) for member in self._members if member.role == "gateway"))
-        wait_until(self._pool.is_idle)
+        try:
+            wait_until(self._pool.is_idle)
+        except AssertionError:
+            held = {worker.id: worker.active_requests for worker in self._pool.workers()}
+            raise AssertionError(f"left behind: {self._pool.redis.client.keys()}, {held}") from None

@@ -39,7 +39,6 @@ def test_the_gateway_submits_again_what_redis_has_lost(tiny, deploy, own_redis, 
         lambda _: own_redis.restart(),
         forget_the_last_writes,
         lambda _: server.flushall(),
-        lambda _: server.script_flush(),
         lambda _: server.client_kill_filter(_type="normal"),
     ):
         before, stream = metrics(pool.url)["resubmissions_total"], under_way(pool)
@@ -47,6 +46,9 @@ def test_the_gateway_submits_again_what_redis_has_lost(tiny, deploy, own_redis, 
         assert_unharmed(pool, stream, expected)
         assert metrics(pool.url)["resubmissions_total"] > before
         wait_until(lambda: len(pool.workers()) == 2)
+    stream = under_way(pool)
+    server.script_flush()  # whoever notices first loads them again, so the gateway may never know
+    assert_unharmed(pool, stream, expected)
 
 
 def test_any_kind_of_key_may_be_evicted(tiny, deploy, own_redis, expected):

@@ -75,6 +75,17 @@ def test_on_one_cpu_the_draft_takes_turns_and_stops_paying_under_load(advise, tm
     assert 1 <= advice["pays_up_to_clients"] < advice["stops_paying_at_clients"] <= 16
     assert (values["draft"]["model"], values["target"]["gpu"]["count"]) == ("", 0)  # pods cannot share it
 
+    flags = (f"--profile={tmp_path / 'cpu.json'}", "--clients=1", "--tpot-objective=90", *SMALL)
+    advice, values = advise(*flags)  # which plain decoding cannot meet
+    assert (advice["shared_device"], values["draft"]["model"]) == (True, advice["draft"])
+
+
+def test_every_rank_of_a_target_counts_against_the_budget(advise):
+    advice, values = advise(f"--profile={FAST}", "--tensor-parallel=2", "--budget=4", "--clients=2", *SMALL)
+    assert (advice["devices"], values["autoscaler"]["budget"], values["autoscaler"]["draft"]["costWeight"]) == (4, 4, 1)
+    assert advice["candidates"][0]["plain"]["targets"] == 2
+    assert advice["drafts"] + 2 * advice["targets"] <= 4
+
 
 def test_objectives_get_the_fewest_devices_that_meet_them(advise):
     flags = (f"--profile={FAST}", "--acceptance=0.05", "--clients=12", "--tpot-objective=30.5", *SMALL)
@@ -93,6 +104,7 @@ def test_real_models_are_measured_as_a_pool_serves_them(tiny, pool, advise, tmp_
     command = Command(tmp_path, "advise", f"--target={tiny()}", *drafts, *flags)
     assert command.wait() == 0, command.log
     assert "acceptance measured on 3 prompts" in command.log
+    assert "--threads 1 --max-batch-size 4" in command.log
 
     measured = json.loads(saved.read_text())
     blurred, twin = (draft["profile"]["acceptance"] for draft in measured["drafts"])
@@ -123,6 +135,10 @@ def test_a_refit_follows_the_passes_and_keeps_the_prices():
         (["--target=a", "--draft=b", "--acceptance=0.5"], "it is measured"),
         (["--target=a", "--draft=b", "--prompts=/no/such/file"], "cannot read"),
         (["--target=a", "--draft=b", "--prompts=mine.txt", "--html=mine.txt"], "would be overwritten"),
+        (["--profile=gpu.json", "--output=gpu.json"], "would be overwritten"),
+        ([f"--profile={FAST}", f"--html={__file__}/a.html"], "cannot write"),
+        ([f"--profile={FAST}", "--quantization=int8"], "need --target"),
+        ([f"--profile={FAST}", "--tensor-parallel=4", "--budget=2"], "takes 4 devices"),
     ],
 )
 def test_a_question_that_cannot_be_answered_says_why(flags, cause, capsys):

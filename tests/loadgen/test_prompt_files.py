@@ -59,6 +59,22 @@ FORMS = {
     "pipes.csv": ("id|question\n1|a\nid|question\n2|b\n", asked("a", "b")),
     "one-column.csv": ('question\nWhy, then?\n"Say ""hi"""\n', TWO),
     "no-header.csv": ('Why, then?\nSay "hi"\n', TWO),
+    "plural.csv": ("Questions\na\nb\n", asked("a", "b")),
+    "table.txt": ("id,question\n1,a\n", asked("a")),
+    "prose.csv": ("Why?\nDefine state, input, and output\nc", asked("Why?", "Define state, input, and output", "c")),
+    "titled.json": ('{"text": "My set", "questions": ["a", "b"]}', asked("a", "b")),
+    "blank.jsonl": ('{"prompt": "", "question": "a"}', asked("a")),
+    "batch.jsonl": ('{"body": {"prompt": "a\\nb", "max_completion_tokens": 7}}\n{"prompt": "c"}', LIMITED),
+    "tuning.jsonl": (
+        '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}',
+        asked("a"),
+    ),
+    "gaps.json": (
+        json.dumps(
+            [{"conversations": [{"from": who, "value": "a"} for who in turns]} for turns in ([], ["gpt"], ["human"])]
+        ),
+        asked("a"),
+    ),
     "pandas.csv": (",turns\n0,\"['a', 'b']\"\n", asked("a")),
 }
 
@@ -83,12 +99,14 @@ def test_files_as_people_save_them(name, encoding, newline, tmp_path):
         ("json", b'[{"prompt": "a"},\n\n 5]', "line 3, entry 2: expected text"),
         ("json", b'{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "any of .'train', 'test'"),
         ("jsonl", b'{"messages": []}', "line 1: expected messages"),
-        ("jsonl", b'{"conversations": [{"from": "gpt", "value": "a"}]}', "line 1: expected a turn from human"),
+        ("jsonl", b'{"conversations": [{"from": "me", "value": "a"}]}', "line 1: expected a turn from human"),
         ("jsonl", b'{"body": "messages"}', "line 1: expected"),
         ("jsonl", b'{"prompt": "a", "max_tokens": 0}', "line 1: expected max_tokens"),
         ("jsonl", b'{"prompt": "\\ud83d"}', "line 1: .* half of one"),
         ("txt", b"tea\ncaf\xe9", "line 2: not UTF-8"),
         ("txt", "tea".encode("utf-16-le"), "line 1: not UTF-8"),
+        ("csv", b"id,type,content\n1,question,a\n2,instruction,b\n", "line 1: expected a column named"),
+        ("csv", b"id, content\n1, a\n2, b\n", "line 1: expected a column named"),
         ("csv", b"id,title\n1,a\n", "line 1: expected a column named"),
         ("csv", b'id,prompt\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells under 2 columns"),
         ("csv", b'id,prompt\n1,"a\n2,b\n', "line 2: a quote is not closed"),

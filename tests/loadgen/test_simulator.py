@@ -140,7 +140,8 @@ def test_a_seed_decides_the_result_in_any_process_and_torch_is_not_needed():
             f"--seed={seed}",
             "--json",
         ]
-        code = f"import sys; sys.modules['torch'] = None; from specpool.cli.main import main; sys.exit(main({words}))"
+        absent = dict.fromkeys(("torch", "transformers", "tokenizers", "llguidance", "redis", "prometheus_client"))
+        code = f"import sys; sys.modules |= {absent}; from specpool.cli.main import main; sys.exit(main({words}))"
         environment = {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": ":".join(sys.path)}
         done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, check=True)
         return json.loads(done.stdout)["runs"][0]["latency_ms"]

@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import urllib.parse
-
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +18,6 @@ from support.programs import conda
 from support.tiny import prompt
 from support.waiting import wait_until
 from support.web import fetch, metrics
-
 
 # The operator needs a cluster, so its exporter serves a verdict that is given here.
 LEADER = SimpleNamespace(

@@ -29,10 +29,11 @@ _CLOSED_WINDOW, _OPEN_WINDOW = (1.5, 64), (5, 200)
 
 @dataclass(frozen=True)
 class Question:
-    devices: int
+    devices: int  # here and below, all the ranks of one target count as one
     draft_cost: float
     load: Schedule
     objectives: Objectives
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,8 @@ class Adviser:
         if load.rate:
             budget = Budget(question.devices, Bounds(0, _MOST_REPLICAS, question.draft_cost), Bounds(1, _MOST_REPLICAS))
             if load.rate > (most := max(forecast.most_rate(budget) for forecast in self._forecasts)):
-                raise StartupError(
-                    f"a budget of {question.devices} can serve about {most:.3g} requests/s; raise --budget"
-                )
+                size = question.devices * question.ranks
+                raise StartupError(f"a budget of {size} can serve about {most:.3g} requests/s; raise --budget")
         self._progress.step("weighing splits")
         devices = self._devices()
         matches = {index: self._match(index, devices, load, _CHECKED) for index in range(len(self._subjects))}
@@ -210,6 +210,8 @@ class Adviser:
             tell = self._progress.step(f"simulating {split}, {load_name(load.clients, load.rate)}", minor=True)
             scripts = staggered(subject.scripts(), load.clients or 0)
             run = simulate(setup, scripts, schedule, self._question.objectives, tell)
+            if not (run.result["tokens_per_s"] and run.result["latency_ms"]["p50"]):
+                raise StartupError(f"a pool of {split} stalls under this load; ask about one of several smaller pools")
             self._trials[key] = Trial(subject, split, devices, run.result, run.timeline)
         return replace(self._trials[key], devices=devices)
 

@@ -6,24 +6,27 @@ import yaml
 
 from specpool.scheduling.batching import BatchLimits
 from specpool_loadgen.advice.adviser import Advice
-from specpool_loadgen.advice.wording import verdict
+from specpool_loadgen.advice.wording import limit_flags, verdict
 from specpool_loadgen.report import Objectives
 
 _DEFAULT_MOST_REPLICAS = 64
 _FIXED = "The split is fixed. With autoscaler.mode set to Auto, the operator moves it with the load and acceptance."
 _SCALED = "The operator starts small, and finds its own way to the split. It may use the whole of autoscaler.budget."
-_UNSHARED = "Pods cannot take turns on one device, so these values have no draft. Use `specpool serve`, or --budget 2."
+_UNSHARED = (
+    "Pods cannot take turns on one device, so these values have no draft. Use `specpool serve`, or a larger budget."
+)
+_APART = "Pods cannot take turns on one device, so here the draft takes one of its own."
 _UNNAMED = "The models are named as in the profile. Put in their hub names or folders."
 
 
 def helm_values(advice: Advice, *, on_cpu: bool) -> str:
     choice, question, measurements = advice.choice, advice.question, advice.measurements
     setup, objectives, (drafts, targets) = choice.subject.setup, question.objectives, choice.split
-    scaled, ranks = objectives != Objectives(), measurements.tensor_parallel if measurements else 1
+    scaled, ranks = objectives != Objectives(), question.ranks
+    unshared = choice.shared and question.devices == 1
 
     def workers(model: str, count: int, limits: BatchLimits, flags: dict[str, str]) -> dict[str, Any]:
-        sizes = {"max-batch-size": limits.batch_size, "max-batch-tokens": limits.max_tokens}
-        words = {**flags, **sizes, "max-active-requests": limits.max_requests}
+        words = {**flags, **limit_flags(limits)}
         own = {"model": model, "args": [f"--{flag}={value}" for flag, value in words.items()]}
         return own | ({} if scaled else {"replicas": count}) | ({"gpu": {"count": 0}} if on_cpu else {})
 
@@ -31,7 +34,7 @@ def helm_values(advice: Advice, *, on_cpu: bool) -> str:
     values: dict[str, Any] = {"target": workers(choice.subject.target, targets, setup.target_limits, engine)}
     if ranks > 1:
         values["target"]["tensorParallel"] = ranks
-    if drafts and not choice.shared:
+    if drafts and not unshared:
         quantization = measurements.draft_quantization if measurements else "auto"
         flags = {} if quantization == "auto" else {"quantization": quantization}
         values["draft"] = workers(choice.subject.draft, drafts, setup.draft_limits, flags)
@@ -46,7 +49,7 @@ def helm_values(advice: Advice, *, on_cpu: bool) -> str:
         },
     }
     notes = ["Written by `specpool advise`, from a simulation.", *verdict(advice), _SCALED if scaled else _FIXED]
-    notes += [_UNSHARED] * choice.shared + [_UNNAMED] * (not measurements)
+    notes += [_UNSHARED if unshared else _APART] * choice.shared + [_UNNAMED] * (not measurements)
     comments = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in note)}\n" for note in notes)
     return comments + yaml.safe_dump({"valuesVersion": 1, **values}, sort_keys=False)
 

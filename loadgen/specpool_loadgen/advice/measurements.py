@@ -38,6 +38,7 @@ class Measurements(_Section):
     version: Literal[1]
     target: str
     engine: dict[str, str] = {}  # the target's flags, where they were not the defaults
+    machine: dict[str, str] = {}  # those that suit only the machine that measured
     draft_quantization: str = "auto"
     tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
     answers: Annotated[list[Answer], Field(min_length=1)]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from specpool.engine.draws import Draws, Reader
 from specpool.engine.model import Segment
 from specpool.engine.sampling import BadLogitsError, Choice, Sampler
-from specpool.engine.timing import work_of
+from specpool.engine.timing import work_in
 from specpool.errors import StartupError
 from specpool.scheduling.blocks import BLOCK_TOKENS
 from specpool.scheduling.cost import CostModel, Work
@@ -117,7 +117,7 @@ class Recorder:
     def _pass(self, segments: list[Segment], readers: list[Reader]) -> Draws:
         started_s = time.perf_counter()
         draws = self.engine.model.draw(segments, readers)
-        self._timed.append((work_of(segments), time.perf_counter() - started_s))
+        self._timed.append((work_in(segments), time.perf_counter() - started_s))
         return draws
 
 
@@ -131,4 +131,5 @@ def refitted(cost: CostModel, timed: Series[tuple[Work, float]]) -> CostModel:
             name = 1 << (work.tokens - 1).bit_length()
         clusters[name].append((work.tokens, max(seconds - prices.pass_s(work), seconds / 2)))
     points = sorted((round(fmean(t for t, _ in own)), fmean(s for _, s in own)) for own in clusters.values())
-    return cost._replace(tokens=tuple(tokens for tokens, _ in points), seconds=tuple(s for _, s in points))
+    tokens, times = zip(*points, strict=True)
+    return cost._replace(tokens=tokens, seconds=times).without_dips()

@@ -3,6 +3,7 @@
 import shlex
 from typing import Any
 
+from specpool.scheduling.batching import BatchLimits, batch_limits
 from specpool.scheduling.controller import START_GAIN
 from specpool_loadgen.advice.adviser import Advice, Match, Trial
 from specpool_loadgen.report import Objectives, load_of
@@ -10,7 +11,7 @@ from specpool_loadgen.report import Objectives, load_of
 
 def verdict(advice: Advice) -> list[str]:
     choice, best, question = advice.choice, advice.matches[0], advice.question
-    devices, load = _counted(choice.devices, "device"), load_of(choice.result)
+    devices, load = _counted(choice.devices * question.ranks, "device"), load_of(choice.result)
     times = f"{best.gain:.2f} times {'the goodput of' if question.load.clients else 'as fast as'} plain decoding"
     if choice.shared:
         run = f"Run {choice.subject.name} beside the target, taking turns on the one device."
@@ -49,12 +50,19 @@ def serve_command(advice: Advice) -> str | None:
         return None
     flags: dict[str, object] = {"target": choice.subject.target}
     flags |= {"draft": choice.subject.draft} if choice.shared else {}
-    flags |= measurements.engine
+    flags |= measurements.engine | measurements.machine
+    if (limits := choice.subject.setup.target_limits) not in (batch_limits("target", gpu) for gpu in (False, True)):
+        flags |= limit_flags(limits)
     if choice.shared and measurements.draft_quantization != "auto":
         flags["draft-quantization"] = measurements.draft_quantization
     if measurements.tensor_parallel > 1:
         flags["tensor-parallel"] = measurements.tensor_parallel
     return shlex.join(["specpool", "serve", *(str(word) for f, value in flags.items() for word in (f"--{f}", value))])
+
+
+def limit_flags(limits: BatchLimits) -> dict[str, int]:
+    sizes = {"max-batch-size": limits.batch_size, "max-batch-tokens": limits.max_tokens}
+    return sizes | {"max-active-requests": limits.max_requests}
 
 
 def draft_rows(advice: Advice) -> list[list[str]]:
@@ -96,7 +104,7 @@ def as_json(advice: Advice) -> dict[str, Any]:
         "target": choice.subject.target,
         "draft": choice.subject.draft if choice.split.drafts else None,
         **choice.split._asdict(),
-        "devices": choice.devices,
+        "devices": choice.devices * advice.question.ranks,
         "shared_device": choice.shared,
         "pays": advice.matches[0].pays,
         "gain": advice.matches[0].gain,

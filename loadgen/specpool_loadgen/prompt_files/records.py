@@ -10,6 +10,7 @@ NESTED = ("messages", "turns", "conversations", "conversation")
 _RAW = ("prompt", "text")  # sent as they are, without the chat template
 _ASKED = ("question", "instruction", "query", "input")
 FIELDS = (*NESTED, _RAW[0], *_ASKED, _RAW[1])  # the first that a record has is the one that counts
+PLURALS = {"prompts": "prompt", "questions": "question", "instructions": "instruction", "queries": "query"}
 _ENVELOPES = ("body", "row")  # OpenAI's batch format, and Hugging Face's viewer
 _SPEAKERS = {"human": "user", "gpt": "assistant"}
 
@@ -28,10 +29,14 @@ class _ShapeError(Exception):
     pass
 
 
+class _UnaskedError(Exception):
+    pass
+
+
 def field_name(key: str) -> str:
     """Max Tokens, max-tokens and maxTokens are all max_tokens."""
     name = re.sub(r"[\s_-]+", "", key.casefold())
-    return {"maxtokens": "max_tokens"}.get(name, name)
+    return "max_tokens" if name in ("maxtokens", "maxcompletiontokens", "maxnewtokens") else name
 
 
 def fields_of(record: dict[str, Any]) -> dict[str, Any]:
@@ -48,12 +53,17 @@ def is_record(value: Any) -> bool:
     fields = fields_of(value)
     if any(isinstance(talk := fields.get(name), list) and not any(map(_is_message, talk)) for name in NESTED[2:]):
         return False  # a list of conversations, and not of one's turns
+    if any(isinstance(fields.get(name), list) for name in PLURALS):
+        return False
     return any(name in fields for name in FIELDS) or any(is_record(fields.get(name)) for name in _ENVELOPES)
 
 
-def request_of(row: Row) -> Request:
+def request_of(row: Row) -> Request | None:
+    """None for a conversation in which the user says nothing, as ShareGPT has many."""
     try:
         return _request(row.value)
+    except _UnaskedError:
+        return None
     except _ShapeError as error:
         raise RowError(row.where, f"expected {error}") from None
 
@@ -68,7 +78,7 @@ def _request(record: Any) -> Request:
     fields = fields_of(record)
     if isinstance(fields.get("body"), dict):
         return _request(fields["body"])
-    if not (name := next((name for name in FIELDS if name in fields), None)):
+    if not (name := min((name for name in FIELDS if name in fields), key=lambda name: not fields[name], default=None)):
         if isinstance(fields.get("row"), dict):
             return _request(fields["row"])
         raise _ShapeError(f"one of the keys {', '.join(FIELDS)}; it has {list(fields)!r:.100}")
@@ -82,15 +92,22 @@ def _request(record: Any) -> Request:
 
 def _content(name: str, fields: dict[str, Any]) -> Request:
     value = fields[name]
+    if name in NESTED[2:] and value == []:
+        raise _UnaskedError
     if name in NESTED and not (isinstance(value, list) and value):
         raise _ShapeError(f"{name} to be a list that is not empty")
     if name == "messages" or (name == "prompt" and isinstance(value, list) and is_record(value)):
-        return Request(messages=list(map(_message, value)))
+        messages = list(map(_message, value))
+        while len(messages) > 1 and messages[-1]["role"] == "assistant":  # the answer, as in a set for fine-tuning
+            messages.pop()
+        return Request(messages=messages)
     if name == "turns" and not _is_message(value[0]):  # Spec-Bench and MT-Bench
         return _question(value[0], "the first turn")
     if name in NESTED:  # ShareGPT
         asked = next((turn for turn in value if _role(turn) in ("user", "human")), None)
         if asked is None:
+            if all(_role(turn) in ("assistant", "system", "chatgpt", "bing", "bard") for turn in value):
+                raise _UnaskedError
             raise _ShapeError(f"a turn from human or user in {name}")
         return _question(_message(asked)["content"], "a turn")
     if name == "prompt" and isinstance(value, list) and value and all(type(token) is int for token in value):

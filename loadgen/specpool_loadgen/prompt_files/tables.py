@@ -6,20 +6,22 @@ import csv
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from specpool_loadgen.prompt_files.records import FIELDS, NESTED, Row, RowError, field_name
+from specpool_loadgen.prompt_files.records import FIELDS, NESTED, PLURALS, Row, RowError, field_name
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _MOST_TITLE_ROWS = 10
 
 
-def has_tabbed_header(text: str) -> bool:
-    """Spreadsheets give tab-separated text the suffix .txt."""
-    first = text.lstrip("\n").partition("\n")[0]
-    return "\t" in first.strip() and any(field_name(cell.strip('"')) in FIELDS for cell in first.split("\t"))
+def has_header(text: str) -> bool:
+    """For a file whose name does not say. Spreadsheets give tab-separated text the suffix .txt."""
+    first = text.lstrip("\n").partition("\n")[0].strip()
+    cells = first.split("\t") if "\t" in first else re.split(r"[,;](?! )", first)
+    return len(cells) > 1 and any(_column(cell.strip('"')) in FIELDS for cell in cells)
 
 
 def rows(text: str) -> Iterator[Row]:
@@ -34,7 +36,7 @@ def rows(text: str) -> Iterator[Row]:
         raise RowError(f"line {header_line}", f"two columns are named {twice}; keep one")
     # With one column, a comma is only a comma.
     for line, cells in _read(text, separator if len(names) > 1 else _NO_SEPARATOR, header_line):
-        if list(map(field_name, cells)) == names:  # as in files that have been joined
+        if list(map(_column, cells)) == names:  # as in files that have been joined
             continue
         if any(cell for cell, name in itertools.zip_longest(cells, names) if name is None):
             cause = f"{len(cells)} cells under {len(names)} columns; put quotes around text that has {separator!r}"
@@ -46,11 +48,19 @@ def rows(text: str) -> Iterator[Row]:
 
 
 def _header(text: str, separator: str) -> tuple[int, list[str]] | None:
+    """Only a title, with one cell to a row, may stand above it. A prompt's commas do not make it a header."""
     with contextlib.suppress(RowError):
-        for line, cells in itertools.islice(_read(text, separator), _MOST_TITLE_ROWS):
-            if set(names := list(map(field_name, cells))) & set(FIELDS):
+        for number, (line, cells) in enumerate(itertools.islice(_read(text, separator), _MOST_TITLE_ROWS)):
+            is_prose = number > 0 and separator == "," and ", " in text.split("\n", line)[line - 1]
+            if set(names := list(map(_column, cells))) & set(FIELDS) and not is_prose:
                 return line, names
+            if sum(map(bool, cells)) > 1:
+                break
     return None
+
+
+def _column(cell: str) -> str:
+    return PLURALS.get(field_name(cell), field_name(cell))
 
 
 def _headless(text: str) -> Iterator[Row]:
@@ -60,7 +70,8 @@ def _headless(text: str) -> Iterator[Row]:
             table = list(_read(text, separator))
         except RowError:
             continue
-        widths, is_prose = {len(cells) for _, cells in table}, separator + " " in text.lstrip().partition("\n")[0]
+        widths, is_numbered = {len(cells) for _, cells in table}, all(cells[0].isdigit() for _, cells in table[1:])
+        is_prose = separator + " " in text.lstrip().partition("\n")[0] and not is_numbered
         if len(table) > 1 and len(widths) == 1 and widths != {1} and not is_prose:
             line, cells = table[0]
             raise RowError(f"line {line}", f"expected a column named one of {', '.join(FIELDS)}; it has {cells!r:.100}")

@@ -7,11 +7,11 @@ from specpool.limits import MAX_SPECULATION
 from specpool.scheduling.acceptance import HALF_LIFE_S
 from specpool.scheduling.budget import Bid, worth_another_pass
 from specpool.scheduling.controller import PROBE_TOKENS
-from specpool.scheduling.cost import CostModel
+from specpool.scheduling.cost import CostModel, work_of
 from specpool_loadgen.simulator.clock import Clock
 from specpool_loadgen.simulator.overheads import Overheads
 from specpool_loadgen.simulator.records import Claim, Proposal, Situation, Update
-from specpool_loadgen.simulator.stage import Batch, Job, Stage, work_of
+from specpool_loadgen.simulator.stage import Batch, Job, Stage
 
 _LEAST_CHANCE_AHEAD = 0.02
 

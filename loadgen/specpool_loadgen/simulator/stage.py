@@ -92,12 +92,3 @@ class Stage(ABC):
 
     def run_ahead(self, jobs: Collection[Job]) -> float:
         raise NotImplementedError
-
-
-def work_of(segments: Collection[tuple[int, int, int]]) -> Work:
-    """Each segment is a count of tokens, the position of the first, and a count of logit rows."""
-    tokens = rows = context = pairs = 0
-    for count, start, own_rows in segments:
-        tokens, rows, context = tokens + count, rows + own_rows, context + start
-        pairs += count * (start + count // 2)
-    return Work(tokens, rows, context, pairs)

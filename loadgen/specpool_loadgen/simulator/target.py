@@ -8,15 +8,15 @@ from specpool.scheduling import lookup
 from specpool.scheduling.acceptance import HALF_LIFE_S, remembered
 from specpool.scheduling.blocks import BLOCK_TOKENS
 from specpool.scheduling.budget import Cut, net_gain, spend
-from specpool.scheduling.controller import PROBE_GAP_S, Controller, Decision, Prospect, expected_tokens
-from specpool.scheduling.cost import CostModel, Work
+from specpool.scheduling.controller import PROBE_GAP_S, Controller, Decision, Prospect
+from specpool.scheduling.cost import CostModel, Work, work_of
 from specpool.scheduling.guesses import LEAST_SURVIVAL, NO_TREE, Guesser, Hint
-from specpool.scheduling.placement import Offer
+from specpool.scheduling.placement import Offer, expected_tokens
 from specpool.scheduling.sequence import shared_length
 from specpool.scheduling.speculation import Speculation, usable_draft
 from specpool_loadgen.simulator.clock import Clock
 from specpool_loadgen.simulator.records import Ask, Claim, Situation, Update
-from specpool_loadgen.simulator.stage import Batch, Job, Stage, work_of
+from specpool_loadgen.simulator.stage import Batch, Job, Stage
 
 _DECIDE_EVERY_S, _DECIDE_AT_CHANGE = 0.2, 0.1
 _MOST_LEAF_PRICE = 0.2

@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from specpool.cli.bench_plan import Outputs
+from specpool.cli.outputs import Outputs
 from specpool.cli.simulate_subjects import from_measurements, from_profile, is_cpu, named_profile
 from specpool.errors import StartupError
 from specpool_loadgen.advice.adviser import Adviser, Question
@@ -24,23 +24,23 @@ _LEAST_DRAFT_COST = 0.01  # the chart's
 
 def advise(args: Namespace) -> None:
     _check(args)
-    outputs, question, measurements = Outputs(args, "values", "save"), _question(args), None
+    outputs = Outputs(args, "values", "save")
+    measurements = read_measurements(Path(args.measurements)) if args.measurements else None
+    question = _question(args, measurements.tensor_parallel if measurements else args.tensor_parallel)
     for name in args.profile:  # before minutes of measuring
         if not named_profile(name).draft:
             raise StartupError(f"the profile {name} has no draft, so there is nothing to weigh")
-    if args.measurements:
-        measurements = read_measurements(Path(args.measurements))
-    elif args.target:
+    if args.target:
         measurements = importlib.import_module("specpool.cli.advise_measuring").measure(args)  # which needs torch
         outputs.write("save", measurements.model_dump_json)
     subjects = _subjects(args, measurements)
     with Progress() as progress:
         advice = Adviser(subjects, question, progress).advise(measurements)
 
+    outputs.report(as_json(advice), as_text(advice))
     on_cpu = is_cpu(advice.subject.setup.profile)
     outputs.write("values", lambda: helm_values(advice, on_cpu=on_cpu))
     outputs.write("html", lambda: advice_page(advice))
-    outputs.report(as_json(advice), as_text(advice))
 
 
 def _check(args: Namespace) -> None:
@@ -48,6 +48,10 @@ def _check(args: Namespace) -> None:
         raise StartupError("--measurements bring their own models, prompts and answers")
     if bool(args.target) != bool(args.draft) or not (args.target or args.measurements or args.profile):
         raise StartupError("give --target and at least one --draft, or else --profile or --measurements")
+    if not args.target and (args.temperature or (args.dtype, args.quantization) != ("auto", "none")):
+        raise StartupError("--temperature, --dtype and --quantization are for measuring, so they need --target")
+    if args.measurements and args.tensor_parallel > 1:
+        raise StartupError("--measurements bring their own --tensor-parallel")
     if args.save and not args.target:
         raise StartupError("--save is for what is measured, so it needs --target and --draft")
     if args.acceptance is not None and (args.target or args.measurements):
@@ -58,14 +62,15 @@ def _check(args: Namespace) -> None:
         raise StartupError(f"--draft-cost must be from {_LEAST_DRAFT_COST} to 1")
 
 
-def _question(args: Namespace) -> Question:
+def _question(args: Namespace, ranks: int) -> Question:
     objectives = Objectives(args.ttft_objective, args.tpot_objective)
     sized = objectives != Objectives()
     if sized and not (args.clients or args.rate):
         raise StartupError("an objective needs a load to be met under: give --clients or --rate")
-    devices = args.budget or (_MOST_DEFAULT_DEVICES if sized else 1)
+    if not (devices := (args.budget or (_MOST_DEFAULT_DEVICES if sized else ranks)) // ranks):
+        raise StartupError(f"one target takes {ranks} devices, which is more than --budget")
     load = Schedule(clients=None if args.rate else args.clients or devices, rate=args.rate, seed=args.seed)
-    return Question(devices, args.draft_cost, load, objectives)
+    return Question(devices, args.draft_cost / ranks, load, objectives, ranks)
 
 
 def _subjects(args: Namespace, measurements: Measurements | None) -> list[Subject]:

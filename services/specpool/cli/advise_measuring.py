@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from specpool.cli.engine_settings import engine_settings
-from specpool.cli.profile import apart, describe, draft_settings
+from specpool.cli.measuring import apart, describe, draft_settings
 from specpool.client.requests import chat_request, prompt_request
 from specpool.engine.sampling import Choice
 from specpool.errors import InvalidRequestError, StartupError
@@ -70,17 +70,22 @@ def measure(args: Namespace) -> Measurements:
             draft=draft_profile,
         )
         measured.append(DraftMeasurements(model=name, profile=profile, guesses=guesses))
-    given = {"dtype": (args.dtype, "auto"), "quantization": (args.quantization, "none")}
     return Measurements(
         format="specpool-measurements",
         version=1,
         target=args.target,
-        engine={flag: value for flag, (value, default) in given.items() if value != default},
+        engine=_given(args, "dtype", "quantization", "max_model_len"),
+        machine=_given(args, "device", "kernels", "threads", "kv_cache_size"),
         draft_quantization=args.draft_quantization,
         tensor_parallel=args.tensor_parallel,
         answers=answers,
         drafts=measured,
     )
+
+
+def _given(args: Namespace, *names: str) -> dict[str, str]:
+    values = {name.replace("_", "-"): getattr(args, name) for name in names}
+    return {flag: str(value) for flag, value in values.items() if value not in (None, "auto", "none")}
 
 
 def _sample(args: Namespace) -> list[tuple[int, Request]]:

@@ -1,11 +1,9 @@
-"""From the flags that `bench`, `simulate` and `advise` share to schedules, requests and output files."""
+"""From the flags that `bench`, `simulate` and `advise` share to schedules and requests."""
 
-import json
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from specpool.cli.values import writable
 from specpool.errors import StartupError
 from specpool_loadgen import workloads
 from specpool_loadgen.arrivals import Schedule
@@ -43,29 +41,3 @@ def request_source(args: Namespace, default_workload: str = "chat") -> Callable[
         prompts = read_prompts(Path(args.prompts))
         return lambda: workloads.repeating(prompts)
     return lambda: workloads.BUILT_IN[args.workload or default_workload](args.seed)
-
-
-class Outputs:
-    """Made before a long run, so that its results are not lost to a wrong path."""
-
-    def __init__(self, args: Namespace, *flags: str) -> None:
-        self._as_json = args.json
-        self._paths = {flag: writable(text) for flag in ("output", "html", *flags) if (text := getattr(args, flag))}
-        given = [getattr(args, flag, None) for flag in ("prompts", "measurements")]
-        taken = {Path(text).resolve() for text in given if text}
-        for path in self._paths.values():
-            if path.resolve() in taken:
-                raise StartupError(f"{path} is named twice, so it would be overwritten")
-            taken.add(path.resolve())
-
-    def report(self, result: Mapping[str, object], text: str) -> None:
-        as_json = json.dumps(result, indent=2)
-        self.write("output", lambda: as_json + "\n")
-        print(as_json if self._as_json else text)
-
-    def write(self, flag: str, content: Callable[[], str]) -> None:
-        if path := self._paths.get(flag):
-            try:
-                path.write_text(content(), encoding="utf-8", errors="replace")
-            except OSError as error:
-                raise StartupError(f"cannot write {path}: {error.strerror}") from error

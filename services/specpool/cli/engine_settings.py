@@ -2,13 +2,10 @@
 
 from argparse import Namespace
 
-from specpool.cli.parser import BATCH_DEFAULTS, GPU_BATCH_DEFAULTS
 from specpool.engine.devices import Devices, find_devices
 from specpool.models.emulated import is_emulated
-from specpool.scheduling.batching import BatchLimits
+from specpool.scheduling.batching import batch_limits
 from specpool.worker.loaders import EngineSettings
-
-_BATCHES_HELD = 8
 
 
 def engine_settings(
@@ -17,8 +14,7 @@ def engine_settings(
     ranks = args.tensor_parallel if role == "target" else 1
     names = ("cpu",) if is_emulated(source) else find_devices(device or args.device, ranks)
     devices = Devices(names, deterministic=role == "target" and args.deterministic)
-    default_size, default_tokens = (GPU_BATCH_DEFAULTS if devices.is_cuda else BATCH_DEFAULTS)[role]
-    size = args.max_batch_size or default_size
+    limits = batch_limits(role, devices.is_cuda, args.max_batch_size, args.max_batch_tokens, args.max_active_requests)
     return EngineSettings(
         source=source,
         name=name,
@@ -30,9 +26,5 @@ def engine_settings(
         kv_cache_bytes=args.kv_cache_size,
         host_cache_bytes=args.host_cache_size,
         devices=devices,
-        limits=BatchLimits(
-            batch_size=size,
-            max_tokens=args.max_batch_tokens or default_tokens,
-            max_requests=args.max_active_requests or _BATCHES_HELD * size,
-        ),
+        limits=limits,
     )

@@ -4,13 +4,11 @@ from argparse import ArgumentParser
 
 from specpool.cli import values
 
-_port = values.whole_number(0, 65535)
-
 
 def gateway_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the API").add_argument
-    add("--http-port", type=_port, default=8000, metavar="PORT", help="default 8000")
-    add("--grpc-port", type=_port, default=50051, metavar="PORT", help="default 50051")
+    add("--http-port", type=values.port, default=8000, metavar="PORT", help="default 8000")
+    add("--grpc-port", type=values.port, default=50051, metavar="PORT", help="default 50051")
     add("--chat-template", type=values.path, metavar="FILE", help="in place of the model's")
     add("--tool-format", choices=("auto", "hermes", "llama3"), default="auto", help="auto: as the template has it")
     add("--reasoning", choices=("on", "off"), default="on", help="return <think> text apart from the answer")
@@ -44,4 +42,4 @@ def gateway_flags(parser: ArgumentParser) -> None:
     )
     add("--urgent-tenant", action="append", default=[], metavar="NAME", help="may send a priority below 0")
     add("--tls-cert", type=values.path, metavar="FILE", help="PEM, for HTTP and gRPC; a renewed one is picked up")
-    add("--tls-key", type=values.path, metavar="FILE")
+    add("--tls-key", type=values.path, metavar="FILE", help="PEM, without a password")

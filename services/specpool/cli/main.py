@@ -20,7 +20,7 @@ _COMMANDS = {
     "profile": ("profile", "server"),
     "bench": ("bench", "bench"),
     "simulate": ("simulate", "bench"),
-    "advise": ("advise", "server"),
+    "advise": ("advise", "bench"),
     "generate": ("clients", None),
     "chat": ("clients", None),
     "status": ("status", None),
@@ -30,6 +30,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     module, extra = _COMMANDS[args.command]
+    if args.command == "advise" and args.target:
+        extra = "server"
     start_logging(args.command, args.log_format, args.log_level)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if args.command in ("serve", "gateway"):

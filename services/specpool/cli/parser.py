@@ -5,16 +5,14 @@ from argparse import ArgumentParser
 from importlib.metadata import version
 
 from specpool.cli import values
-from specpool.cli.advise_flags import advise_flags
-from specpool.cli.bench_flags import bench_flags
+from specpool.cli.advise_flags import advise_flags, draft_quantization_flag
+from specpool.cli.bench_flags import bench_flags, credential_flags
 from specpool.cli.gateway_flags import gateway_flags
-from specpool.cli.simulate_flags import simulate_flags
+from specpool.cli.simulate_flags import draft_limit_flags, simulate_flags
 from specpool.client.connection import DEFAULT_ADDRESS
+from specpool.scheduling.batching import batch_limits
 from specpool.scheduling.speculation import Speculation
 
-# By role: the most running requests in a pass, and the most tokens.
-BATCH_DEFAULTS = {"target": (32, 256), "draft": (128, 1024)}
-GPU_BATCH_DEFAULTS = {"target": (128, 2048), "draft": (128, 2048)}
 # Fields of Speculation.
 TECHNIQUES = {
     "confidence": "cut each draft by the draft model's calibrated confidence",
@@ -22,9 +20,6 @@ TECHNIQUES = {
     "trees": "also check second choices where a pass has room",
     "draft_ahead": "let an idle draft worker carry on while the target verifies",
 }
-
-_count = values.whole_number(1)
-_port = values.whole_number(0, 65535)
 
 
 def build_parser() -> ArgumentParser:
@@ -46,7 +41,7 @@ def build_parser() -> ArgumentParser:
     _engine_flags(advise_flags(command("advise", "Say whether drafts pay, and how many of each to run.")), "target")
     _profile(command("profile", "Measure this device's cost model, and write it to a file."))
     _gateway(command("gateway", "Run one gateway."))
-    _draft(command("draft", "Run one draft worker."))
+    _worker_flags(command("draft", "Run one draft worker."), "draft")
     _target(command("target", "Run one target worker."))
     _operator(command("operator", "Run the Kubernetes operator."))
     return parser
@@ -55,13 +50,12 @@ def build_parser() -> ArgumentParser:
 def _serve(parser: ArgumentParser) -> None:
     add = parser.add_argument
     _pair_flags(parser, "a Hugging Face name, a folder, or emulated:PROFILE")
-    add("--targets", type=_count, default=1, metavar="N", help="target workers (default 1)")
+    add("--targets", type=values.count, default=1, metavar="N", help="target workers (default 1)")
     add("--drafts", type=values.whole_number(0), metavar="M", help="draft workers (default 1 with --draft)")
     _speculation_flags(parser)
     _name_flag(parser)
     _engine_flags(parser, "target")
-    add("--draft-max-batch-size", type=_count, metavar="REQUESTS", help=f"default {BATCH_DEFAULTS['draft'][0]}")
-    add("--draft-max-batch-tokens", type=_count, metavar="TOKENS", help="as for `specpool draft`")
+    draft_limit_flags(add)
     _transfer_flag(parser)
     gateway_flags(parser)
     _pool_flags(parser, redis_help="a Redis to use (default: start a private one)", needs_redis=False)
@@ -78,7 +72,7 @@ def _pair_flags(parser: ArgumentParser, target_help: str) -> None:
     add("--target", required=True, metavar="MODEL", help=target_help)
     add("--draft", metavar="MODEL", help="a smaller model with the same tokenizer")
     add("--draft-device", type=values.device, metavar="auto|cpu|cuda[:N]", help="default: as --device")
-    add("--draft-quantization", choices=("auto", "none", "int8"), default="auto", help="auto: int8 on CPU kernels")
+    draft_quantization_flag(add)
 
 
 def _gateway(parser: ArgumentParser) -> None:
@@ -96,10 +90,6 @@ def _gateway(parser: ArgumentParser) -> None:
     _pool_flags(parser)
 
 
-def _draft(parser: ArgumentParser) -> None:
-    _worker_flags(parser, "draft")
-
-
 def _target(parser: ArgumentParser) -> None:
     _worker_flags(parser, "target")
     _speculation_flags(parser)
@@ -112,7 +102,7 @@ def _worker_flags(parser: ArgumentParser, role: str) -> None:
     _engine_flags(parser, role)
     _transfer_flag(parser)
     add("--advertise-host", metavar="ADDRESS", help="what peers connect to (default: --host, or this machine's)")
-    add("--grpc-port", type=_port, default=0, metavar="PORT", help="default: any free port")
+    add("--grpc-port", type=values.port, default=0, metavar="PORT", help="default: any free port")
     add("--shared-device", metavar="NAME", help="workers that give the same name take turns, each on all the cores")
     add("--instance", metavar="NAME", help="in status; the operator needs the pod's (default: this machine's name)")
     _process_flags(parser)
@@ -130,7 +120,7 @@ def _process_flags(parser: ArgumentParser) -> None:
 
 def _metrics_flag(parser: ArgumentParser) -> None:
     summary = "for /metrics and the probes (default: any free port)"
-    parser.add_argument("--metrics-port", type=_port, default=0, metavar="PORT", help=summary)
+    parser.add_argument("--metrics-port", type=values.port, default=0, metavar="PORT", help=summary)
 
 
 def _operator(parser: ArgumentParser) -> None:
@@ -153,7 +143,8 @@ def _check(parser: ArgumentParser) -> None:
 def _speculation_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--speculation", type=values.speculation, default="auto", metavar="auto|off|K", help="tokens drafted a round")
-    add("--draft-wait", type=values.seconds, default=0.5, metavar="SECONDS", help="at most, for a draft (default 0.5)")
+    summary = "at most, for a draft (default %(default)s)"
+    add("--draft-wait", type=values.seconds, default=Speculation.draft_wait_s, metavar="SECONDS", help=summary)
     for name, summary in TECHNIQUES.items():
         add(f"--{name.replace('_', '-')}", choices=("on", "off"), default="on", help=f"under auto: {summary}")
     summary = "of finished answers that a target keeps for lookups (default %(default)s)"
@@ -172,8 +163,8 @@ def _transfer_flag(parser: ArgumentParser) -> None:
 
 def _engine_flags(parser: ArgumentParser, role: str) -> None:
     add = parser.add_argument
-    quantization, (size, tokens) = "auto" if role == "draft" else "none", BATCH_DEFAULTS[role]
-    gpu_size, gpu_tokens = GPU_BATCH_DEFAULTS[role]
+    quantization = "auto" if role == "draft" else "none"
+    cpu, gpu = batch_limits(role, on_gpu=False), batch_limits(role, on_gpu=True)
     add("--device", type=values.device, default="auto", metavar="auto|cpu|cuda[:N]", help="auto: CUDA if there is any")
     if role == "target":
         add("--tensor-parallel", type=values.whole_number(1, 64), default=1, metavar="T", help="devices for one target")
@@ -183,19 +174,11 @@ def _engine_flags(parser: ArgumentParser, role: str) -> None:
     add("--max-model-len", type=values.whole_number(2), metavar="TOKENS", help="prompt plus answer")
     add("--kv-cache-size", type=values.size, metavar="SIZE", help="the most for a worker, such as 2GiB")
     add("--host-cache-size", type=values.size_or_zero, metavar="SIZE", help="for KV that does not fit on the device")
-    add(
-        "--max-batch-size",
-        type=_count,
-        metavar="REQUESTS",
-        help=f"in one pass, beside prefills (default {size}; on a GPU {gpu_size})",
-    )
-    add(
-        "--max-batch-tokens",
-        type=_count,
-        metavar="TOKENS",
-        help=f"in one pass (default {tokens}; on a GPU {gpu_tokens})",
-    )
-    add("--max-active-requests", type=_count, metavar="N", help="that a worker keeps KV for (default 8 batches)")
+    summary = f"in one pass, beside prefills (default {cpu.batch_size} on a CPU, {gpu.batch_size} on a GPU)"
+    add("--max-batch-size", type=values.count, metavar="REQUESTS", help=summary)
+    summary = f"in one pass (default {cpu.max_tokens} on a CPU, {gpu.max_tokens} on a GPU)"
+    add("--max-batch-tokens", type=values.count, metavar="TOKENS", help=summary)
+    add("--max-active-requests", type=values.count, metavar="N", help="that a worker keeps KV for (default 8 batches)")
     kernels = ("auto", "avx512-bf16", "avx512", "avx2", "triton", "twins", "torch")
     add("--kernels", choices=kernels, default="auto", help="auto: the fastest that the device and the model allow")
     add("--threads", type=values.whole_number(1, 1024), metavar="N", help="default: the cores, within any CPU quota")
@@ -221,7 +204,7 @@ def _host_flag(parser: ArgumentParser) -> None:
 
 def _status(parser: ArgumentParser) -> None:
     _address_flag(parser)
-    parser.add_argument("--json", action="store_true", help="print every field as JSON")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every counter of each worker")
     summary = "redraw every so often, with rates (default 1)"
     parser.add_argument("--watch", nargs="?", type=values.seconds, const=1.0, metavar="SECONDS", help=summary)
 
@@ -261,5 +244,4 @@ def _request_flags(parser: ArgumentParser) -> None:
 def _address_flag(parser: ArgumentParser) -> None:
     add, summary = parser.add_argument, "with grpcs:// before it for TLS; commas part several (default %(default)s)"
     add("--address", default=DEFAULT_ADDRESS, metavar="HOST:GRPC_PORT", help=summary)
-    add("--api-key", metavar="KEY", help="default: SPECPOOL_API_KEY")
-    add("--ca-file", metavar="FILE", help="for TLS; default: SPECPOOL_CA_FILE, or the public authorities")
+    credential_flags(add)

@@ -6,8 +6,10 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from specpool.cli.bench_plan import Outputs, schedules
+from specpool.cli.bench_plan import schedules
+from specpool.cli.outputs import Outputs
 from specpool.cli.simulate_subjects import from_measurements, from_profile
+from specpool.cli.values import fixed_k
 from specpool.errors import StartupError
 from specpool.scheduling.capacity import Split
 from specpool.scheduling.splits import Bounds, Budget
@@ -40,8 +42,8 @@ def simulate(args: Namespace) -> None:
     settings["acceptance"] = subject.setup.profile.acceptance
     results = [each.result for each in runs]
     text = "\n\n".join(f"{each.split}, {load_of(each.result)}, {table(each.result)}" for each in runs)
-    outputs.write("html", lambda: simulation_page(subject, runs, loads[-1], planned=bool(args.budget)))
     outputs.report({"format": "specpool-simulation", "version": 1, "settings": settings, "runs": results}, text)
+    outputs.write("html", lambda: simulation_page(subject, runs, loads[-1], planned=bool(args.budget)))
 
 
 def _subject(args: Namespace) -> Subject:
@@ -61,9 +63,7 @@ def _subject(args: Namespace) -> Subject:
     link_gbps = math.inf if args.ideal in ("links", "both") else args.link_gbps
     setup = replace(
         subject.setup,
-        speculation=replace(
-            subject.setup.speculation, k={"auto": None, "off": 0}.get(args.speculation, args.speculation)
-        ),
+        speculation=replace(subject.setup.speculation, k=fixed_k(args.speculation)),
         shared_device=args.shared_device,
         link_bytes_per_s=link_gbps and link_gbps * 1e9 / 8,
         overheads=FREE if args.ideal in ("pool", "both") else subject.setup.overheads,

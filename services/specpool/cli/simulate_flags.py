@@ -1,12 +1,11 @@
 """The flags of `specpool simulate`."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser
 
 from specpool.cli import values
-from specpool.cli.bench_flags import PROMPTS_HELP, WORKLOADS, Add, report_flags, schedule_flags, several
+from specpool.cli.bench_flags import PROMPTS_HELP, WORKLOADS, Add, report_flags, schedule_flags
 
 MOST_WORKERS = 4096
-_count = values.whole_number(1)
 
 
 def simulate_flags(parser: ArgumentParser) -> None:
@@ -15,17 +14,32 @@ def simulate_flags(parser: ArgumentParser) -> None:
     source.add_argument("--profile", help="a file from `specpool profile`, or a built-in name such as rtx4090-qwen3")
     source.add_argument("--measurements", metavar="FILE", help="from `advise --save`: real costs, prompts and guesses")
     add("--draft", metavar="MODEL", help="which of the measured drafts (default: the first)")
-    drafts, targets = (several(values.whole_number(least, MOST_WORKERS)) for least in (0, 1))
+    drafts, targets = (values.several(values.whole_number(least, MOST_WORKERS)) for least in (0, 1))
     add("--drafts", type=drafts, metavar="M[,M...]", help="default 1, if the profile has a draft")
     add("--targets", type=targets, metavar="N[,N...]", help="default 1; a run for each with each M")
     budget = values.whole_number(1, MOST_WORKERS)
     add("--budget", type=budget, metavar="DEVICES", help="in place of M and N: the planner picks them for each load")
     add("--shared-device", action="store_true", help="all workers take turns on one device, as under `serve` on a CPU")
-    add("--acceptance", type=share, metavar="SHARE", help="default: the profile's")
+    add("--acceptance", type=values.share, metavar="SHARE", help="default: the profile's")
     add("--speculation", type=values.speculation, default="auto", metavar="auto|off|K")
-    add("--max-batch-size", type=_count, metavar="REQUESTS", help="of a target (default: as on the profile's device)")
-    add("--max-batch-tokens", type=_count, metavar="TOKENS", help="likewise")
-    add("--max-active-requests", type=_count, metavar="N", help="likewise")
+    add(
+        "--max-batch-size",
+        type=values.count,
+        metavar="REQUESTS",
+        help="of a target (default: as on the profile's device)",
+    )
+    add(
+        "--max-batch-tokens",
+        type=values.count,
+        metavar="TOKENS",
+        help="of a target (default: as on the profile's device)",
+    )
+    add(
+        "--max-active-requests",
+        type=values.count,
+        metavar="N",
+        help="of a target (default: as on the profile's device)",
+    )
     draft_limit_flags(add)
 
     add = parser.add_argument_group("what the pool costs").add_argument
@@ -39,26 +53,22 @@ def simulate_flags(parser: ArgumentParser) -> None:
     source, add = group.add_mutually_exclusive_group(), group.add_argument
     source.add_argument("--workload", choices=WORKLOADS, help="built in (default paper)")
     source.add_argument("--prompts", metavar="FILE", help=f"{PROMPTS_HELP}; four bytes count as a token")
-    add("--max-tokens", type=_count, metavar="N", help="of every answer (default: the workload's own, or 128)")
+    add("--max-tokens", type=values.count, metavar="N", help="of every answer (default: the workload's own, or 128)")
     add("--seed", type=int, default=0, help="the same seed gives the same result (default 0)")
     schedule_flags(parser)
     report_flags(parser)
 
 
 def draft_limit_flags(add: Add) -> None:
-    add("--draft-max-batch-size", type=_count, metavar="REQUESTS", help="as for `specpool serve`")
-    add("--draft-max-batch-tokens", type=_count, metavar="TOKENS", help="likewise")
+    add("--draft-max-batch-size", type=values.count, metavar="REQUESTS", help="as --max-batch-size of `specpool draft`")
+    add(
+        "--draft-max-batch-tokens",
+        type=values.count,
+        metavar="TOKENS",
+        help="as --max-batch-tokens of `specpool draft`",
+    )
 
 
 def host_speed_flag(add: Add) -> None:
     summary = "of Redis's and the workers' cores, over a Zen 3 core's; to match an emulated pool, its slowdown"
     add("--host-speed", type=values.positive, default=1.0, metavar="X", help=summary)
-
-
-def share(text: str) -> float:
-    try:
-        if 0 <= float(text) <= 1:
-            return float(text)
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"expected a number from 0 to 1, not {text!r}")

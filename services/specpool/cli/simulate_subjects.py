@@ -4,14 +4,10 @@ import re
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
-from importlib.resources import files
-from pathlib import Path
 
 from specpool.cli.bench_plan import request_source
-from specpool.cli.parser import BATCH_DEFAULTS, GPU_BATCH_DEFAULTS
-from specpool.errors import StartupError
-from specpool.models.profile import Profile, read_profile
-from specpool.scheduling.batching import BatchLimits
+from specpool.models.profile import Profile, profile_path, read_profile
+from specpool.scheduling.batching import batch_limits
 from specpool.scheduling.capacity import Split
 from specpool.scheduling.speculation import Speculation
 from specpool_loadgen import workloads
@@ -19,15 +15,9 @@ from specpool_loadgen.advice.measurements import DraftMeasurements, Measurements
 from specpool_loadgen.simulator.scripts import Script, afresh, invented
 from specpool_loadgen.simulator.setup import Setup, Subject
 
-_BATCHES_HELD = 8
-
 
 def named_profile(name: str) -> Profile:
-    shipped = {path.stem: path for path in Path(str(files("specpool.models") / "profiles")).glob("*.json")}
-    path = shipped.get(name.removeprefix("emulated:")) or Path(name.removeprefix("emulated:")).expanduser()
-    if not path.is_file():
-        raise StartupError(f"unknown profile {name!r}: give a file, or one of {', '.join(sorted(shipped))}")
-    return read_profile(path)
+    return read_profile(profile_path(name.removeprefix("emulated:")))
 
 
 def is_cpu(profile: Profile) -> bool:
@@ -58,12 +48,7 @@ def from_measurements(
 
 
 def _setup(args: Namespace, profile: Profile, *, lookup: bool) -> Setup:
-    defaults = BATCH_DEFAULTS if is_cpu(profile) else GPU_BATCH_DEFAULTS
-
-    def limits(role: str, size: int | None, tokens: int | None, requests: int | None = None) -> BatchLimits:
-        size = size or defaults[role][0]
-        return BatchLimits(size, tokens or defaults[role][1], requests or _BATCHES_HELD * size)
-
-    target = limits("target", args.max_batch_size, args.max_batch_tokens, args.max_active_requests)
-    draft = limits("draft", args.draft_max_batch_size, args.draft_max_batch_tokens)
+    on_gpu = not is_cpu(profile)
+    target = batch_limits("target", on_gpu, args.max_batch_size, args.max_batch_tokens, args.max_active_requests)
+    draft = batch_limits("draft", on_gpu, args.draft_max_batch_size, args.draft_max_batch_tokens)
     return Setup(profile, Split(0, 1), target, draft, Speculation(lookup=lookup), host_speed=args.host_speed)

@@ -1,14 +1,14 @@
 """Parsers for the values of flags."""
 
 import math
-import os
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
-from pathlib import Path
+from typing import TypeVar
 
-from specpool.errors import StartupError
 from specpool.limits import MAX_SPECULATION
+
+Value = TypeVar("Value")
 
 
 def whole_number(least: int, most: int = (1 << 31) - 1) -> Callable[[str], int]:
@@ -18,6 +18,23 @@ def whole_number(least: int, most: int = (1 << 31) - 1) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+count, port = whole_number(1), whole_number(0, 65535)
+
+
+def several(parse: Callable[[str], Value]) -> Callable[[str], list[Value]]:
+    """For a list with commas."""
+    return lambda text: list(dict.fromkeys(parse(part.strip()) for part in text.split(",")))
+
+
+def share(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"expected a number from 0 to 1, not {text!r}")
 
 
 def seconds(text: str) -> float:
@@ -30,7 +47,7 @@ def seconds(text: str) -> float:
 
 
 def seconds_or_zero(text: str) -> float:
-    return 0 if text == "0" else seconds(text)
+    return 0 if re.fullmatch(r"0+(\.0*)?", text) else seconds(text)
 
 
 def size(text: str) -> int:
@@ -43,7 +60,7 @@ def size(text: str) -> int:
 
 
 def size_or_zero(text: str) -> int:
-    return 0 if text == "0" else size(text)
+    return 0 if re.fullmatch(r"0+(\.0+)? ?([KMGT]i?)?B?", text, re.IGNORECASE) else size(text)
 
 
 def positive(text: str) -> float:
@@ -61,6 +78,10 @@ def speculation(text: str) -> int | str:
     raise ArgumentTypeError(f"expected auto, off, or a number from 0 to {MAX_SPECULATION}, not {text!r}")
 
 
+def fixed_k(speculation: int | str) -> int | None:
+    return speculation if isinstance(speculation, int) else 0 if speculation == "off" else None
+
+
 def device(text: str) -> str:
     if re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", text):
         return text
@@ -72,14 +93,6 @@ def path(text: str) -> str:
     if not text:
         raise ArgumentTypeError("a path cannot be empty")
     return text
-
-
-def writable(text: str) -> Path:
-    """Checked before a long run, so that its result is not lost."""
-    path = Path(text)
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise StartupError(f"cannot write {path}")
-    return path
 
 
 def logit_bias(text: str) -> tuple[int, float]:

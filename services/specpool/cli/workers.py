@@ -12,6 +12,7 @@ from opentelemetry.trace import Tracer
 from specpool.cli.engine_settings import engine_settings
 from specpool.cli.parser import TECHNIQUES
 from specpool.cli.pool_address import pool_address
+from specpool.cli.values import fixed_k
 from specpool.draft.service import serve_draft
 from specpool.errors import StartupError
 from specpool.host import secret
@@ -39,7 +40,7 @@ def target(args: Namespace, policy: Policy | None = None) -> None:
 
 def _speculation(args: Namespace, engine: Engine) -> Speculation:
     return Speculation(
-        k={"auto": None, "off": 0}.get(args.speculation, args.speculation),
+        k=fixed_k(args.speculation),
         draft_wait_s=args.draft_wait * pace_of(engine.status),
         lookup_history_tokens=args.lookup_history,
         **{name: getattr(args, name) == "on" for name in TECHNIQUES},

@@ -38,6 +38,7 @@ class Transcript:
         self._ended: set[int] = set()
         self._gateway = gateways.preferred
         self._failures = 0  # since the last message
+        self._first_cause = ""  # of those failures
         self._give_up_s: float | None = None
 
     @property
@@ -73,12 +74,17 @@ class Transcript:
         elif _has(headers, REQUEST_ID_KEY):  # it has waited its turn at a live gateway meanwhile
             self._give_up_s = now_s + self._resume_s if code is StatusCode.UNAVAILABLE else self._give_up_s
         self._failures += 1
+        if self._failures == 1:
+            self._first_cause = error.details() or code.name
         self._gateway = (self._gateway + 1) % len(self._gateways)
         was_taken, has_tried_all = self._give_up_s is not None, self._failures >= len(self._gateways)
         may_pass = code in _BROKEN or (was_taken and code is StatusCode.RESOURCE_EXHAUSTED)
         has_time = now_s < self._give_up_s if self._give_up_s is not None else not has_tried_all
         if not (may_pass and has_time) or _has(error.trailing_metadata(), FINAL_KEY):
-            raise error_of(error, self._gateways.name) from None
+            failure = error_of(error, self._gateways.name)
+            if was_taken and self._failures > 1:
+                failure.args = (f"{failure}; it was trying to go on after this: {self._first_cause}",)
+            raise failure from None
         pause_s = min(_FIRST_PAUSE_S * self._failures**2, _LONGEST_PAUSE_S) * random.uniform(0.5, 1)
         return pause_s if has_tried_all else 0
 

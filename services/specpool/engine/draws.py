@@ -45,5 +45,8 @@ class HostDraws:
 
 
 def next_token(sampler: Sampler, logits: Logits, tokens: Sequence[int], guess: int | None) -> int:
-    """The acceptance rule: the guess has no say, and stands only if the target's own sample equals it."""
+    """The acceptance rule: the guess has no say, and stands only if the target's own sample equals it.
+
+    It is passed so that tests can put a wrong rule here, and see their checks fail.
+    """
     return sampler.sample(logits, tokens)

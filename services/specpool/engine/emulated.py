@@ -13,7 +13,7 @@ import torch
 from specpool.engine.kv import KvStore
 from specpool.engine.model import HostModel, Segment
 from specpool.engine.sampling import Logits
-from specpool.engine.timing import work_of
+from specpool.engine.timing import work_in
 from specpool.models.emulated import ALPHABET, VOCAB_SIZE, Emulation
 from specpool.scheduling.blocks import BLOCK_TOKENS
 from specpool.scheduling.tiers import Place
@@ -43,7 +43,7 @@ class EmulatedModel(HostModel):
         emulation.refresh()
         hashes = np.array([value for segment in segments for value in self._extend(segment)], np.uint64)
         logits = _logits(hashes, emulation.acceptance if self._role == "draft" else 1.0, emulation.runner_up)
-        _sleep_until(started_s + emulation.pass_s(self._role, work_of(segments)))
+        _sleep_until(started_s + emulation.pass_s(self._role, work_in(segments)))
         return logits
 
     def _extend(self, segment: Segment) -> list[int]:

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specpool.engine.noise import gumbel
-from specpool.models.grammar import Guide
 from specpool.v1.common_pb2 import Logprob, SamplingParams, TokenLogprobs
+
+if TYPE_CHECKING:  # the simulator runs without llguidance
+    from specpool.models.grammar import Guide
 
 Logits = NDArray[np.float32]
 Scores = NDArray[np.float64]
@@ -32,7 +34,9 @@ class BadLogitsError(ArithmeticError):
 class Sampler:
     """Holds no state between tokens, so rejected drafts and changes of worker leave no trace."""
 
-    def __init__(self, params: SamplingParams, prompt_length: int, vocab_size: int, guide: Guide | None = None) -> None:
+    def __init__(
+        self, params: SamplingParams, prompt_length: int, vocab_size: int, guide: "Guide | None" = None
+    ) -> None:
         self.params = params
         self.guide = guide
         self.prompt_length = prompt_length

@@ -11,7 +11,7 @@ from specpool.engine.draws import Draws, Reader
 from specpool.engine.model import Model, Segment
 from specpool.engine.sampling import Choice, Sampler
 from specpool.scheduling.blocks import BLOCK_TOKENS, blocks_for
-from specpool.scheduling.cost import CostModel, Work
+from specpool.scheduling.cost import CostModel, Work, work_of
 from specpool.v1.common_pb2 import SamplingParams
 
 _QUICK_S = 0.5
@@ -35,12 +35,12 @@ class TimedModel:
 
     def draw(self, segments: Sequence[Segment], readers: Sequence[Reader]) -> Draws:
         draws, pass_s = self._timed(lambda: self._model.draw(segments, readers))
-        self._correct(work_of(segments), pass_s)
+        self._correct(work_in(segments), pass_s)
         return draws
 
     def chain(self, segments: Sequence[Segment], readers: Sequence[Reader], steps: Sequence[int]) -> list[list[Choice]]:
         guesses, chain_s = self._timed(lambda: self._model.chain(segments, readers, steps))
-        work = work_of(segments)
+        work = work_in(segments)
         if work.tokens <= 2 * work.logit_rows:  # or a prompt took a part of the time
             self._correct(Work(work.logit_rows, work.logit_rows, *[work.context_tokens] * 2), chain_s / max(steps))
         return guesses
@@ -57,12 +57,8 @@ class TimedModel:
         self.cost = self.cost.corrected(work, pass_s).forgiven(work, self._profiled)
 
 
-def work_of(segments: Sequence[Segment]) -> Work:
-    tokens = rows = context = pairs = 0
-    for own, start, _, logit_rows, _ in segments:
-        tokens, rows, context = tokens + len(own), rows + logit_rows, context + start
-        pairs += len(own) * (start + len(own) // 2)
-    return Work(tokens, rows, context, pairs)
+def work_in(segments: Sequence[Segment]) -> Work:
+    return work_of((len(own), start, logit_rows) for own, start, _, logit_rows, _ in segments)
 
 
 def measure(model: Model, max_tokens: int, max_length: int, *, thorough: bool = False) -> CostModel:
@@ -85,7 +81,7 @@ def measure(model: Model, max_tokens: int, max_length: int, *, thorough: bool = 
 
     def seconds(segments: list[Segment]) -> float:
         times_s = []
-        for _ in range(3 if thorough else 2 if work_of(segments).tokens <= _PROBE_TOKENS else 1):
+        for _ in range(3 if thorough else 2 if work_in(segments).tokens <= _PROBE_TOKENS else 1):
             started_s = time.perf_counter()
             run(segments)
             times_s.append(time.perf_counter() - started_s)
@@ -103,7 +99,7 @@ def measure(model: Model, max_tokens: int, max_length: int, *, thorough: bool = 
             break
 
     largest = max(size for size in timed if size <= _MOST_ROWS)
-    more_rows = max(work_of(work(largest, largest)).logit_rows - 1, 1)
+    more_rows = max(work_in(work(largest, largest)).logit_rows - 1, 1)
     row_s = min(max((timed[largest] - seconds(work(largest, 1))) / more_rows, _LEAST_S), min(timed.values()) / 2)
 
     wide = max(size for size in timed if size <= min(_PROBE_TOKENS if thorough else 4, max(max_length // 2, 1)))
@@ -117,7 +113,7 @@ def measure(model: Model, max_tokens: int, max_length: int, *, thorough: bool = 
 
     # The curve is what remains of each timing without the other terms.
     others = CostModel((1,), (0.0,), row_s, context_s, pair_s)
-    rest = [max(total_s - others.pass_s(work_of(work(n, n))), total_s / 2) for n, total_s in timed.items()]
+    rest = [max(total_s - others.pass_s(work_in(work(n, n))), total_s / 2) for n, total_s in timed.items()]
     curve = dict(zip(timed, CostModel(tuple(timed), tuple(rest)).without_dips().seconds, strict=True))
     if model.buckets:  # one token more than a bucket costs as much as the next
         curve |= {size + 1: curve[larger] for size, larger in pairwise(timed)}

@@ -98,7 +98,7 @@ class Admission:
             if not resume and params.HasField("seed"):
                 params.seed = (params.seed + index % n + (1 << 63)) % (1 << 64) - (1 << 63)
             sampling = resolve(params, prompt_length=len(prompt), eos_ids=self._eos_ids, **vars(bounds))
-            if resume or index % n == 0 or resumed:
+            if resumed or index % n == 0:
                 check_token_ids("the prompt", prompt, bounds.vocab_size)
             thinking = self.template.thinking_after(prompt) if request.HasField("chat") else "no"
             if thinking not in grammars:
@@ -146,9 +146,8 @@ class Admission:
             prompt = list(part.token_ids.ids) or self.tokenize(
                 request, part.text, min(most, _MOST_TOKENIZED_CHARACTERS)
             )
-            resolve(
-                SamplingParams(), prompt_length=len(prompt), eos_ids=(), **vars(bounds)
-            )  # before the next costs time
+            # Refuses a prompt that is too long before the next one costs time.
+            resolve(SamplingParams(), prompt_length=len(prompt), eos_ids=(), **vars(bounds))
             yield prompt
 
     def _grammar(self, request: GenerateRequest, thinking: Thinking) -> str:

@@ -12,8 +12,14 @@ from typing import TypeVar
 
 from opentelemetry.trace import Tracer
 
-from specpool.errors import AuthenticationError
-from specpool.errors import InvalidRequestError, ModelNotFoundError, OverloadedError, SpecpoolError, UnavailableError
+from specpool.errors import (
+    AuthenticationError,
+    InvalidRequestError,
+    ModelNotFoundError,
+    OverloadedError,
+    SpecpoolError,
+    UnavailableError,
+)
 from specpool.gateway.access import Keys
 from specpool.gateway.admission import Admission, Admitted, count_answers
 from specpool.gateway.dispatch import Dispatcher, Flight, Inbox

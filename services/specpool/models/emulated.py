@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from specpool.errors import StartupError
 from specpool.host.cache import cache_folder
-from specpool.models.profile import StageProfile, read_profile
+from specpool.models.profile import StageProfile, profile_path, read_profile
 from specpool.scheduling.cost import Work
 from specpool.v1.common_pb2 import WorkerStatus
 
@@ -22,7 +22,6 @@ _BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 VOCAB_SIZE = len(_BYTES)
 ALPHABET = [_BYTES.index(letter) for letter in string.ascii_lowercase]  # the tokens that are ever generated
 
-_SHIPPED = Path(__file__).parent / "profiles"
 _OPTIONS = {"slowdown": (0.01, 1000), "speed": (0.001, 1000), "acceptance": (0, 1), "runner_up": (0, 1)}
 _REFRESH_S = 0.2
 _CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
@@ -42,10 +41,7 @@ class Emulation:
 
     def __init__(self, source: str) -> None:
         name, self._options = _parse(source.removeprefix(PREFIX))
-        shipped = {path.stem: path for path in _SHIPPED.glob("*.json")}
-        self._path = shipped.get(name) or Path(name).expanduser()
-        if not self._path.is_file():
-            raise StartupError(f"unknown profile {name!r}: give a file, or one of {', '.join(sorted(shipped))}")
+        self._path = profile_path(name)
         self._changed_ns = self._path.stat().st_mtime_ns
         self._checked_s = time.monotonic()
         self.profile = read_profile(self._path)

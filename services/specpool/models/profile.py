@@ -64,6 +64,14 @@ class Profile(_Section):
     draft: StageProfile | None = None
 
 
+def profile_path(name: str) -> Path:
+    """Of a built-in name, or of a file."""
+    shipped = {path.stem: path for path in Path(__file__).with_name("profiles").glob("*.json")}
+    if not (path := shipped.get(name) or Path(name).expanduser()).is_file():
+        raise StartupError(f"unknown profile {name!r}: give a file, or one of {', '.join(sorted(shipped))}")
+    return path
+
+
 def read_profile(path: Path) -> Profile:
     try:
         content = json.loads(path.read_bytes())

@@ -12,6 +12,8 @@ from specpool.scheduling.cost import Work
 from specpool.scheduling.sequence import Sequence
 
 HEAD_START_MS = 1000  # for a round, with each step of priority: enough to go first, and nobody starves
+_CPU_DEFAULTS, _GPU_DEFAULTS = {"target": (32, 256), "draft": (128, 1024)}, (128, 2048)
+_BATCHES_HELD = 8
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,15 @@ class BatchLimits:
     batch_size: int  # running requests in one pass; prefills come on top
     max_tokens: int  # in one pass
     max_requests: int  # whose KV the worker keeps
+
+
+def batch_limits(
+    role: str, on_gpu: bool, size: int | None = None, tokens: int | None = None, requests: int | None = None
+) -> BatchLimits:
+    """With defaults for what is not given."""
+    default_size, default_tokens = _GPU_DEFAULTS if on_gpu else _CPU_DEFAULTS[role]
+    size = size or default_size
+    return BatchLimits(size, tokens or default_tokens, requests or _BATCHES_HELD * size)
 
 
 class Room(NamedTuple):
@@ -94,8 +105,8 @@ class Scheduler:
     def plan(self, wanted: Mapping[Sequence, int], spend: Spend | None = None) -> Plan:
         """`wanted` maps each sequence that is ready to the lookahead that it would like.
 
-        Tenants take turns, those of each that have waited longest go first, and
-        prefills always get a part of the pass, so nothing starves.
+        Tenants take turns, those of each that have waited longest go first, and prefills always get a part of the
+        pass, so nothing starves.
         """
         for sequence in wanted:
             self.blocks.reuse_prefix(sequence)

@@ -20,14 +20,8 @@ _SHARED_DOUBT = 1.1  # there a catch-up surely stops the target, while a gain th
 _PROBE_SHARE = 0.01  # of the target's busy time, on a shared device
 _IDLE_PROBE_SHARE = 0.1
 _LEAST_PROBE_TOKENS = 8
-_LEAST_EXPECTED_TOKENS = 128
 _DELAY_RATE, _MOST_DELAY_STEP = 0.15, 1.6
 _DELAY_HALF_LIFE_S = 20.0
-
-
-def expected_tokens(generated: int, tokens_left: int) -> int:
-    """max_tokens is often far too high, so an answer is expected to go on for about as long as it has."""
-    return min(tokens_left, max(generated, _LEAST_EXPECTED_TOKENS))
 
 
 class Prospect(NamedTuple):

@@ -1,6 +1,7 @@
 """What a pass costs on a device, and what a block costs on a link."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -23,6 +24,15 @@ class Work(NamedTuple):
     logit_rows: int
     context_tokens: int = 0  # KV that is read, summed over the sequences
     attention_pairs: int = 0  # each token times the tokens before it
+
+
+def work_of(segments: Iterable[tuple[int, int, int]]) -> Work:
+    """Each segment is a count of tokens, the position of the first, and a count of logit rows."""
+    tokens = rows = context = pairs = 0
+    for count, start, own_rows in segments:
+        tokens, rows, context = tokens + count, rows + own_rows, context + start
+        pairs += count * (start + count // 2)
+    return Work(tokens, rows, context, pairs)
 
 
 class CostModel(NamedTuple):

@@ -15,8 +15,13 @@ from specpool.scheduling.cost import CostModel, round_s
 
 _TIE = 1.05
 _MOVE_MARGIN = 1.15  # or noise in the cost models would send requests back and forth
-_LEAST_EXPECTED_TOKENS = 64
+_LEAST_EXPECTED_TOKENS, _LEAST_PLACED_TOKENS = 128, 64  # of an answer: to draft for it, and to place it
 _LEAST_PATIENCE_S = 0.02
+
+
+def expected_tokens(generated: int, tokens_left: int, least: int = _LEAST_EXPECTED_TOKENS) -> int:
+    """max_tokens is often far too high, so an answer is expected to go on for about as long as it has."""
+    return min(tokens_left, max(generated, least))
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,7 @@ class Offer(NamedTuple):
     cached: Mapping[str, int]  # by worker: how many of its tokens probably have KV there
 
     def rounds_left(self, k: int) -> float:
-        """max_tokens is often far too high, so an answer is expected to go on for about as long as it has."""
-        return min(self.tokens_left, max(self.generated, _LEAST_EXPECTED_TOKENS)) / (1 + k / 2)
+        return expected_tokens(self.generated, self.tokens_left, _LEAST_PLACED_TOKENS) / (1 + k / 2)
 
 
 class Move(NamedTuple):

@@ -8,7 +8,7 @@ from specpool.scheduling.guesses import Forcing
 
 @dataclass(frozen=True)
 class Speculation:
-    k: int | None = None  # None leaves it to the controller, and only then does the rest apply
+    k: int | None = None  # None leaves it to the controller, and only then do the techniques below apply
     draft_wait_s: float = 0.5
     confidence: bool = True
     lookup: bool = True

@@ -12,10 +12,10 @@ from specpool.pool.updates import Ask
 from specpool.scheduling import lookup
 from specpool.scheduling.acceptance import HALF_LIFE_S, remembered, request_acceptance
 from specpool.scheduling.budget import Cut, net_gain, spend
-from specpool.scheduling.controller import PROBE_GAP_S, Controller, Decision, Prospect, expected_tokens
+from specpool.scheduling.controller import PROBE_GAP_S, Controller, Decision, Prospect
 from specpool.scheduling.cost import HostCost, Work
 from specpool.scheduling.guesses import LEAST_SURVIVAL, NO_TREE, Forcing, Guesser, Hint, Source, Tree
-from specpool.scheduling.placement import Offer
+from specpool.scheduling.placement import Offer, expected_tokens
 from specpool.scheduling.speculation import Speculation, usable_draft, with_forced
 from specpool.v1.common_pb2 import Proposal, WorkerStatus
 from specpool.v1.pool_pb2 import DraftOrder

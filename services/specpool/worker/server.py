@@ -18,7 +18,7 @@ from specpool.models.emulated import pace_of
 from specpool.params import check_token_ids, resolve
 from specpool.pool.address import PoolAddress
 from specpool.pool.worker_side import Membership, WorkerPool
-from specpool.rpc import needing, Context, RpcServer
+from specpool.rpc import Context, RpcServer, needing
 from specpool.scheduling.placement import Load, Policy
 from specpool.telemetry.endpoint import Endpoint
 from specpool.telemetry.pulse import Pulse
@@ -64,7 +64,9 @@ class WorkerServer(worker_pb2_grpc.WorkerServicer, Generic[Outcome]):
     def __init__(self, engine: Engine, stage: Stage[Outcome], site: Site) -> None:
         status = engine.status
         self._eos_ids = engine.checkpoint.eos_ids
-        self._rpc = RpcServer(site.host, site.port, ["Worker", "KvTransfer", status.role.title()], authorize=needing(site.secret))
+        self._rpc = RpcServer(
+            site.host, site.port, ["Worker", "KvTransfer", status.role.title()], authorize=needing(site.secret)
+        )
         status.address = join_address(site.advertised_host, self._rpc.port)
         status.metrics_address, status.instance = join_address(site.advertised_host, site.endpoint.port), site.instance
         pool = self._pool = WorkerPool(site.pool, Membership(status.id, status.role, site.device or status.id))

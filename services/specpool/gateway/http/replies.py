@@ -116,9 +116,8 @@ class CompletionReply(Reply):
             result["token_logprobs"].append(_value(entry.chosen) if is_scored else None)
             result["top_logprobs"].append(others if is_scored else None)
             result["text_offset"].append(self._offsets[index])
-            self._offsets[index] += sum(
-                byte & 0xC0 != 0x80 for byte in entry.chosen.token
-            )  # characters that start in it
+            # By the characters that start in the token.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry.chosen.token)
 
 
 class ChatReply(Reply):

@@ -34,7 +34,7 @@ end
 local function withdraw(request, role)
   local lane = request[role]
   if lane.due then redis.call('ZREM', queue_of(request, role), request.id) end
-  if role == 'target' and request.turn and redis.call('EXISTS', key('open', role)) == 0 then
+  if role == 'target' and not lane.holder and redis.call('EXISTS', key('open', role)) == 0 then
     redis.call('DEL', key('turns', 'all'))
   end
   lane.due = nil

@@ -1,0 +1,53 @@
+"""What `profile` and `advise` share to measure a model on this machine."""
+
+import platform
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
+from pathlib import Path
+from typing import TypeVar
+
+from specpool.cli.engine_settings import engine_settings
+from specpool.host.resources import usable_cores
+from specpool.models.profile import StageProfile
+from specpool.scheduling.batching import batch_limits
+from specpool.scheduling.blocks import BLOCK_TOKENS
+from specpool.scheduling.cost import CostModel
+from specpool.worker.loaders import EngineSettings
+from specpool.worker.setup import Engine
+
+Result = TypeVar("Result")
+
+
+def draft_settings(args: Namespace, source: str) -> EngineSettings:
+    settings = engine_settings(args, "draft", source, device=args.draft_device)
+    sizes = (getattr(args, f"draft_max_batch_{name}", None) for name in ("size", "tokens"))
+    limits = batch_limits("draft", settings.devices.is_cuda, *sizes)
+    kernels = "auto" if args.draft_device else args.kernels
+    return replace(settings, dtype="auto", quantization=args.draft_quantization, kernels=kernels, limits=limits)
+
+
+def apart(settings: EngineSettings, work: Callable[..., Result], *arguments: object) -> Result:
+    """An engine takes all of a GPU's memory, and only the end of its process surely gives that back."""
+    if not settings.devices.is_cuda:
+        return work(*arguments)
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
+
+
+def describe(engine: Engine, settings: EngineSettings, cost: CostModel) -> tuple[StageProfile, str]:
+    """A stage's profile, and a name for its device."""
+    status, devices = engine.status, settings.devices
+    per_token, total = status.kv_block_bytes // BLOCK_TOKENS, status.kv_blocks * status.kv_block_bytes
+    weights = status.dtype if status.quantization == "none" else status.quantization
+    device = devices.gpus if devices.is_cuda else f"{_cpu_name()}, {settings.threads or usable_cores()} threads"
+    return StageProfile.of(status.model, per_token, total, cost), f"{device}, {status.kernels} kernels, {weights}"
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()
