@@ -44,7 +44,6 @@ CASES = {
 
 
 def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
-    programs.debian({"promtool": "promtool"})
     chart = monitored_release()
     rules = {rule["alert"]: rule for rule in chart["PrometheusRule"]["spec"]["groups"][0]["rules"]}
     assert rules.keys() == {f"Specpool{name}" for name in CASES}
@@ -69,4 +68,4 @@ def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
             tests.append(case(name, own + others, fires))
     (tmp_path / "rules.yml").write_text(yaml.safe_dump(chart["PrometheusRule"]["spec"]))
     (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": tests}))
-    assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "tests.yml")
+    assert "SUCCESS" in run(programs.promtool(tmp_path), "test", "rules", tmp_path / "tests.yml")

@@ -24,10 +24,21 @@ _DEBIAN = {
 }
 
 
-def debian(packages=_DEBIAN):
-    if missing := [package for program, package in packages.items() if not shutil.which(program)]:
+def debian():
+    if missing := [package for program, package in _DEBIAN.items() if not shutil.which(program)]:
         if not shutil.which("apt-get"):
             raise RuntimeError(f"the cluster needs these Debian packages, or their like: {' '.join(missing)}")
         run("apt-get", "update", "-qq")
         environment = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
         run("apt-get", "install", "-y", "-qq", "--no-install-recommends", *missing, env=environment)
+
+
+def promtool(folder):
+    """Unpacked rather than installed: before Debian 13 it comes with the server, which would start."""
+    if found := shutil.which("promtool"):
+        return found
+    run("apt-get", "update", "-qq")
+    package = "promtool" if run("apt-cache", "search", "--names-only", "^promtool$") else "prometheus"
+    run("apt-get", "download", package, cwd=folder)
+    run("dpkg-deb", "--extract", *folder.glob("*.deb"), folder)
+    return folder / "usr/bin/promtool"
