@@ -172,6 +172,14 @@ def test_a_costly_or_invalid_grammar_is_refused_by_the_gateway(options, cause, p
     assert metrics(pool.url)["requests_total"] == admitted
 
 
+def test_a_model_without_an_end_token_follows_a_grammar(deploy):
+    pool = deploy("emulated:rtx4090-qwen3,slowdown=0.05")
+    pool.add_target()
+    answer = pool.ready().client.generate("x", regex="#[0-9]{3}-[a-z]{4}", max_tokens=20)
+    assert re.fullmatch("#[0-9]{3}-[a-z]{4}", answer.text)
+    assert answer.finish_reason == "stop"
+
+
 def test_a_grammar_that_turns_costly_later_fails_alone(pool):
     neighbour = pool.client.generate_stream("x", max_tokens=300, ignore_eos=True)
     with pytest.raises(specpool.InvalidRequestError, match=r"too costly|cannot go on"):

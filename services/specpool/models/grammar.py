@@ -30,9 +30,8 @@ class Grammars:
         ends = sorted(token for token in eos_ids if 0 <= token < spare) or [spare]
         self._tokens: LLTokenizer | str
         try:
-            self._tokens = LLTokenizer(
-                _with_unspellable_markers(tokenizer.definition()), n_vocab=spare + 1, eos_token=ends
-            )
+            definition = _with_unspellable_markers(tokenizer.definition(), range(tokenizer.size, ends[-1] + 1))
+            self._tokens = LLTokenizer(definition, n_vocab=spare + 1, eos_token=ends)
         except ValueError as error:
             self._tokens = f"structured output does not work with the tokenizer of {tokenizer.name}: {error}"
 
@@ -112,10 +111,12 @@ class Guide:
         return not self.failure
 
 
-def _with_unspellable_markers(definition: str) -> str:
+def _with_unspellable_markers(definition: str, further_ids: range) -> str:
     """No text matches a special token, or an added one such as <think>. But llguidance would tokenize forced text that
     spells one into that very token, and then refuse it. So here they get names that no text has."""
     whole, names = json.loads(definition), {}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    whole["added_tokens"] += [{"id": index, "content": f"<\U0010fffe{index}>", **flags} for index in further_ids]
     for token in whole["added_tokens"]:
         if token["special"] or (token["content"].startswith("<") and token["content"].endswith(">")):
             names[token["content"]] = f"<\U0010fffe{token['id']}\U0010fffe>"
