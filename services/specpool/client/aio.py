@@ -44,6 +44,8 @@ class AsyncStream:
                 self._cancelled = True
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
+        if not self._call.done():  # a call that is left before its status counts as cancelled
+            await self._call.code()
         raise StopAsyncIteration
 
     async def result(self) -> Completion:

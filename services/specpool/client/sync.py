@@ -38,6 +38,8 @@ class Stream:
             except grpc.RpcError as error:
                 if not self._cancelled.is_set():
                     self._resume(error)
+        with contextlib.suppress(grpc.RpcError):  # a call that is left before its status counts as cancelled
+            next(self._call, None)
         raise StopIteration
 
     def result(self) -> Completion:

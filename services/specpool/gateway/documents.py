@@ -13,7 +13,7 @@ _INDENTS_PER_BYTE = 4  # a template that indents a document must not blow it up
 def read_json(text: str | bytes, name: str, *, is_body: bool = False) -> Any:
     """A whole body is left to the parser's own limit on nesting, which is above ours and costs no walk."""
     try:
-        value = from_json(text, allow_inf_nan=is_body)
+        value = from_json(text, allow_inf_nan=is_body, cache_strings="keys")  # or it would keep what users sent
     except ValueError as error:
         raise InvalidRequestError(f"{name} is not valid JSON: {error}", None if is_body else name) from None
     level, indents = [] if is_body else [value], 0
