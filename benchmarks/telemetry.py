@@ -28,7 +28,7 @@ from specpool_loadgen.rig import Rig
 from trials import GPU_FLAGS, ratio, send, steady_from_the_start, tokens_made
 
 MODES = ("off", "default", "traced")  # traced is the default with every request traced too
-_SCRAPE_S = 5.0  # three times as often as the chart's PodMonitor
+_WARM_UP_S = 15.0
 
 
 def follow(file: Path) -> None:
@@ -71,21 +71,20 @@ def measure(args: argparse.Namespace, switch: Path) -> dict[str, object]:
             return float(sum(sum(child.cpu_times()[:2]) for child in children))
 
         def take_turns() -> None:
-            time.sleep(args.window)
+            time.sleep(_WARM_UP_S)
             for mode in modes:
                 switch.with_name("next").write_text(mode)
                 switch.with_name("next").replace(switch)
                 time.sleep(args.settle)
                 started_s, used_s = time.perf_counter(), cpu_s()
-                while (left_s := started_s + args.window - time.perf_counter()) > 0:
-                    for address in scraped if mode != "off" else ():
-                        urllib.request.urlopen(f"http://{address}/metrics").read()
-                    time.sleep(min(left_s, _SCRAPE_S))
+                for address in scraped if mode != "off" else ():
+                    urllib.request.urlopen(f"http://{address}/metrics").read()
+                time.sleep(max(started_s + args.window - time.perf_counter(), 0))
                 windows.append((started_s, time.perf_counter(), cpu_s() - used_s))
 
         switcher = threading.Thread(target=take_turns)
         switcher.start()
-        total_s = (args.window + len(modes) * (args.window + args.settle + 0.2)) / args.slowdown
+        total_s = (_WARM_UP_S + len(modes) * (args.window + args.settle + 0.2)) / args.slowdown
         schedule = Schedule(clients=args.clients, duration_s=total_s, drain=False)
         record, result = send(rig, steady_from_the_start(args.clients), schedule)
         switcher.join()
@@ -113,9 +112,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=512)
     parser.add_argument("--slowdown", type=float, default=4)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--window", type=float, default=10, help="real seconds")
-    parser.add_argument("--settle", type=float, default=2, help="real seconds after each switch")
+    parser.add_argument("--rounds", type=int, default=48)
+    parser.add_argument("--window", type=float, default=1.5, help="real seconds")
+    parser.add_argument("--settle", type=float, default=0.4, help="real seconds after each switch")
     args, address = parser.parse_args(), f"127.0.0.1:{free_port()}"
     os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://{address}"
     flags = [f"--otlp-grpc-endpoint={address}", f"--otlp-http-endpoint=127.0.0.1:{free_port()}", "--exporter=blackhole"]
