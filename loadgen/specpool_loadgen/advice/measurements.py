@@ -1,14 +1,14 @@
 """The file that `advise --save` writes: what models said to a sample of prompts, and what their passes cost."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from specpool.engine.sampling import Choice
 from specpool.errors import StartupError
 from specpool.models.profile import Profile
+from specpool.models.stored import read_stored
 from specpool_loadgen.simulator.scripts import Script
 
 VERSION = 1
@@ -72,17 +72,4 @@ class Measurements(_Section):
 
 
 def read_measurements(path: Path) -> Measurements:
-    try:
-        content = json.loads(path.read_bytes())
-        version = content.get("version") if isinstance(content, dict) else None
-        if isinstance(version, int) and version > VERSION:
-            raise StartupError(f"{path} is of version {version}, and this release reads up to {VERSION}")
-        return Measurements.model_validate(content)
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    except ValidationError as error:
-        problem = next((each for each in error.errors() if each["loc"] == ("format",)), error.errors()[0])
-        where = ".".join(map(str, problem["loc"])) or "the file"
-        raise StartupError(f"{path} is not as `advise --save` writes it: {where}: {problem['msg']}") from None
-    except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}") from error
+    return read_stored(path, Measurements, VERSION, "file of measurements")

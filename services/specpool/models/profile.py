@@ -1,13 +1,13 @@
 """The profile file: what a device's passes cost. `specpool profile` writes one, and an emulated device reads one."""
 
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from specpool.errors import StartupError
+from specpool.models.stored import read_stored
 from specpool.scheduling.cost import CostModel
 
 VERSION = 1
@@ -73,20 +73,7 @@ def profile_path(name: str) -> Path:
 
 
 def read_profile(path: Path) -> Profile:
-    try:
-        content = json.loads(path.read_bytes())
-        version = content.get("version") if isinstance(content, dict) else None
-        if isinstance(version, int) and version > VERSION:
-            raise StartupError(f"{path} is a version {version} profile, and this release reads up to {VERSION}")
-        return Profile.model_validate(content)
-    except OSError as error:
-        raise StartupError(f"cannot read the profile {path}: {error.strerror}") from error
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"])) or "the file"
-        raise StartupError(f"{path} is not a valid profile: {where}: {problem['msg']}") from None
-    except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}") from error
+    return read_stored(path, Profile, VERSION, "profile")
 
 
 def _ms(seconds: float) -> float:
