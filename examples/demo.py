@@ -63,7 +63,9 @@ def main() -> int:
         for line in log:
             relay([line])
             if ready := re.search(r"ready: .* gRPC at (\S+);", line):
-                threading.Thread(target=relay, args=(log,), daemon=True).start()
+                # The gateway logs each request, and that line would land in the middle of an answer.
+                rest = (later for later in log if "chat ended: " not in later)
+                threading.Thread(target=relay, args=(rest,), daemon=True).start()
                 with specpool.Client(ready[1]) as client:
                     compare(client)
                 return 0
