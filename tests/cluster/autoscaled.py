@@ -73,7 +73,7 @@ class Pool(Release):
         counts, stop = [], threading.Event()
 
         def count():
-            while not stop.wait(1):
+            while not counts or not stop.wait(1):
                 pods = self.pods("draft", "target")
                 counts.append(sum(pod["status"]["phase"] in ("Pending", "Running") for pod in pods))
 
