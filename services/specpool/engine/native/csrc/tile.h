@@ -23,7 +23,8 @@ constexpr int kTileRows = kRegisters * 3 / 8;
 // A tile starts at a multiple of this depth. It is SLICE_DEPTH in quantize.py.
 constexpr int kSliceDepth = 512;
 constexpr int slices_in(int depth) { return (depth + kSliceDepth - 1) / kSliceDepth; }
-constexpr int kNearBytes = 512;  // how far ahead weights are fetched into L1
+// How far ahead weights are fetched into L1: tuned on Zen 5 for AVX-512, and on Zen 3 for AVX2.
+constexpr int kNearBytes = kLanes == 16 ? 1536 : 512;
 
 #ifdef SPECPOOL_BF16_DOT
 template <class Weight>
