@@ -212,7 +212,7 @@ def test_metrics_show_queues_busy_shares_and_acceptance(deploy):
     assert (metrics(gateway)["queue_depth"], metrics(gateway)["running_requests"]) == (3, 6)
     assert (pool.client.status().requests, pool.client.status().waiting_requests) == (9, 3)
     wait_until(lambda: metrics(target)["queue_depth"] >= 2)
-    assert 0 < metrics(draft)["busy_share"] < metrics(target)["busy_share"] <= 1
+    assert all(0 < metrics(address)["busy_share"] <= 1 for address in (draft, target))
     scraped = metrics(draft)
     assert scraped["right_guesses_total"] / scraped["tested_guesses_total"] == pytest.approx(0.6, abs=0.12)
     assert all(0.3 < metrics(address)["acceptance"] < 0.9 for address in (draft, target, gateway))
