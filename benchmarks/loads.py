@@ -1,7 +1,6 @@
 """Closed-loop loads on an OpenAI-compatible server. Unlike `specpool bench`, these keep the text of each answer."""
 
 import asyncio
-import contextlib
 import statistics
 import time
 from collections.abc import Sequence
@@ -20,7 +19,6 @@ class Load:
     max_tokens: int
     clients: int = 1
     temperature: float = 0.0
-    limit_s: float | None = None  # a lone client sends nothing that would overrun it, and several hang up at it
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,8 @@ class Answer:
 @dataclass(frozen=True)
 class Outcome:
     load: Load
-    answers: dict[int, Answer]  # the whole ones, by the prompt's place in the load
+    answers: dict[int, Answer]  # by the prompt's place in the load
     wall_s: float
-
-    @property
-    def cut_short(self) -> bool:
-        return len(self.answers) < len(self.load.prompts)
 
     @property
     def decode_tokens_per_s(self) -> float:
@@ -52,10 +46,8 @@ class Outcome:
 
     @property
     def tokens_per_s(self) -> float:
-        """Prompts' time included. Unfinished answers count at full length, so a limit can only flatter a server."""
-        unfinished = len(self.load.prompts) - len(self.answers)
-        tokens = sum(answer.tokens for answer in self.answers.values())
-        return (tokens + unfinished * self.load.max_tokens) / self.wall_s
+        """Prompts' time included."""
+        return sum(answer.tokens for answer in self.answers.values()) / self.wall_s
 
 
 def apply_load(load: Load, port: int, model: str) -> Outcome:
@@ -75,14 +67,10 @@ async def _apply(load: Load, port: int, model: str) -> Outcome:
         async def keep_asking() -> None:
             for index, prompt in waiting:
                 answers[index] = await _ask(client, model, prompt, seed=index, load=load)
-                spent_s = time.perf_counter() - started_s
-                if load.clients == 1 and load.limit_s and spent_s + spent_s / len(answers) > load.limit_s:
-                    return
 
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(load.limit_s if load.clients > 1 else None), asyncio.TaskGroup() as tasks:
-                for _ in range(load.clients):
-                    tasks.create_task(keep_asking())
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(load.clients):
+                tasks.create_task(keep_asking())
         return Outcome(load, answers, time.perf_counter() - started_s)
 
 

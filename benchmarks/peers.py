@@ -1,14 +1,17 @@
 """How each entrant of the race is started.
 
-The peers' settings are the fastest that trials on other prompts found on two AVX2 cores. Where a token more in a pass
-costs less, as with AVX-512's bf16, longer drafts pay: tune them again before racing there.
+The peers' settings are the fastest that trials on other prompts found on two cores, of Ice Lake and of Zen 5. On AMD,
+vLLM is faster still with zentorch in its environment. Tune them again before racing on another kind of CPU.
 """
 
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import torch
 
 from specpool.host.ports import free_port
 from specpool.host.resources import usable_cores
@@ -17,7 +20,7 @@ TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-13
 CLIENTS = 8
 PLAIN, AUTO, INT8 = "specpool-plain", "specpool-auto", "specpool-int8"
 LLAMA_PLAIN = "llama-plain"
-BF16_PEERS = (LLAMA_PLAIN, "llama-spec", "vllm-plain", "vllm-spec")
+UNQUANTIZED_PEERS = (LLAMA_PLAIN, "llama-spec", "vllm-plain", "vllm-spec")
 Q8_PEERS = ("llama-q8-plain", "llama-q8-spec")
 # Those that are compared closely run next to each other, where the machine's speed has had least time to drift.
 NAMES = ("vllm-plain", "vllm-spec", LLAMA_PLAIN, PLAIN, AUTO, "llama-spec", *Q8_PEERS, INT8)
@@ -48,21 +51,17 @@ def entrants(llama_folder: Path | None, vllm_venv: Path | None) -> dict[str, Ent
         INT8: _specpool("--draft", DRAFT, "--quantization", "int8"),
     }
     if llama_folder:
-        sizes = ["--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "3"]
-        lookup = ["--spec-type", "ngram-simple", *sizes]
-        both = ["--spec-type", "ngram-simple,draft-simple", *sizes, "-md", str(llama_folder / "draft-q8_0.gguf")]
-        both += ["--spec-draft-n-max", "7", "--spec-draft-p-min", "0.5"]
-        # The draft model pays only where a pass waits on memory: for one client, in bf16.
+        # The draft model pays only where a pass waits on memory, which is for one client.
+        lookup = _llama_speculation("ngram-simple")
         found |= {
             LLAMA_PLAIN: _llama(llama_folder, "bf16"),
-            "llama-spec": _llama(llama_folder, "bf16", alone=both, crowded=lookup),
+            "llama-spec": _llama(llama_folder, "bf16", alone=_llama_drafts(llama_folder, 0.5), crowded=lookup),
             "llama-q8-plain": _llama(llama_folder, "q8_0"),
-            "llama-q8-spec": _llama(llama_folder, "q8_0", alone=lookup, crowded=lookup),
+            "llama-q8-spec": _llama(llama_folder, "q8_0", alone=_llama_drafts(llama_folder, 0.6), crowded=lookup),
         }
     if vllm_venv:
-        # On AVX2 each token in vLLM's bf16 pass costs as much as the first, so rare and short drafts lose least.
-        ngram = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_min": 3, "prompt_lookup_max": 4}
-        found |= {"vllm-plain": _vllm(vllm_venv), "vllm-spec": _vllm(vllm_venv, ngram)}
+        drafts = {"method": "draft_model", "model": DRAFT, "num_speculative_tokens": 4}
+        found |= {"vllm-plain": _vllm(vllm_venv), "vllm-spec": _vllm(vllm_venv, drafts)}
     return {name: found[name] for name in NAMES if name in found}
 
 
@@ -86,19 +85,35 @@ def _llama(folder: Path, precision: str, *, alone: Sequence[str] = (), crowded: 
     return launch
 
 
+def _llama_speculation(kinds: str) -> list[str]:
+    return ["--spec-type", kinds, "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "3"]
+
+
+def _llama_drafts(folder: Path, least_confidence: float) -> list[str]:
+    flags = [*_llama_speculation("ngram-simple,draft-simple"), "-md", str(folder / "draft-q8_0.gguf")]
+    return [*flags, "--spec-draft-n-max", "7", "--spec-draft-p-min", str(least_confidence)]
+
+
 def _vllm(venv: Path, speculation: Mapping[str, object] | None = None) -> Entrant:
-    command = [str(venv / "bin/vllm"), "serve", TARGET, "--host", "127.0.0.1", "--dtype", "bfloat16"]
-    command += ["--max-model-len", "2048", "--max-num-seqs", str(CLIENTS), "--enforce-eager"]
-    if speculation:
-        command += ["--speculative-config", json.dumps(speculation)]
     libraries = [venv.resolve() / "lib" / name for name in ("libtcmalloc_minimal.so.4", "libiomp5.so")]
     environment = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_CPU_KVCACHE_SPACE": "2",
-        # The model runs in the engine's own process, on every core. Left alone, vLLM keeps one core back from it.
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "OMP_NUM_THREADS": str(usable_cores()),
+        # Left alone, vLLM keeps one core back from the model.
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
         "LD_PRELOAD": ":".join(str(library) for library in libraries if library.exists()),
     }
-    return lambda _: Launch(tuple(command), environment=environment)
+
+    def launch(clients: int) -> Launch:
+        # Without bf16 instructions each token in a bf16 pass costs as much as the first, so batches need float32.
+        bf16 = torch.cpu.get_capabilities().get("avx512_bf16") or (clients == 1 and not speculation)
+        command = [str(venv / "bin/vllm"), "serve", TARGET, "--host", "127.0.0.1"]
+        command += ["--dtype", "bfloat16" if bf16 else "float32", "--max-model-len", "2048"]
+        command += ["--max-num-seqs", str(CLIENTS), "--enforce-eager"]  # compiling gained nothing
+        if speculation:
+            command += ["--speculative-config", json.dumps(speculation)]
+        return Launch(tuple(command), environment=environment)
+
+    return launch

@@ -31,7 +31,6 @@ def deal_loads(args: argparse.Namespace, number: int) -> dict[str, Load]:
         DECODE: Load(single, args.max_tokens),
         SAMPLED_DECODE: Load(sampled, args.max_tokens, temperature=0.8),
         LONG_FIRST_TOKEN: Load(list(_hand(args.prompts, LONG_TASKS, args.long, number, args.rounds)), 1),
-        # Last, because a server whose clients hang up may be busy for a while yet.
         THROUGHPUT: Load(concurrent, args.max_tokens, CLIENTS),
     }
     return {figure: load for figure, load in loads.items() if load.prompts}
@@ -70,8 +69,6 @@ def _note(turn: Turn, figure: str, outcome: Outcome) -> None:
     if figure == DECODE:
         values[FIRST_TOKEN] = outcome.first_token_s
     turn.figures |= {name: round(value, 3) for name, value in values.items()}
-    if outcome.cut_short:
-        turn.cut_short += values
     if figure in (DECODE, THROUGHPUT):
         for index, answer in sorted(outcome.answers.items()):
             digest = hashlib.sha256(answer.text.encode()).hexdigest()[:6]
@@ -91,7 +88,6 @@ def main() -> None:
     add("--concurrent", type=int, default=8, help="prompts a round for eight clients")
     add("--long", type=int, default=0, help="long prompts a round, for their first token")
     add("--max-tokens", type=int, default=32, help="of an answer")
-    add("--vllm-limit-s", type=float, default=32, help="for each load, as vLLM's bf16 is slow without AVX-512; 0: none")
     args = parser.parse_args()
     if args.rounds < 1 or args.max_tokens < 2 or min(args.single, args.sampled, args.concurrent, args.long) < 0:
         parser.error("a race needs a round, answers of two tokens or more, and no negative counts")
@@ -108,11 +104,8 @@ def main() -> None:
         for number in range(args.rounds):
             dealt = deal_loads(args, number)
             for name in reversed(names) if number % 2 else names:  # so that a steady drift favours nobody
-                limit_s = args.vllm_limit_s if name.startswith("vllm") else 0
                 loads = {
-                    figure: dataclasses.replace(load, limit_s=limit_s or None)
-                    for figure, load in dealt.items()
-                    if figure != SAMPLED_DECODE or name in (PLAIN, AUTO)
+                    figure: load for figure, load in dealt.items() if figure != SAMPLED_DECODE or name in (PLAIN, AUTO)
                 }
                 turn = Turn(number + 1, name)
                 take_turn(turn, available[name], loads)

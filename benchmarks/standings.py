@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from peers import AUTO, BF16_PEERS, INT8, LLAMA_PLAIN, PLAIN, Q8_PEERS
+from peers import AUTO, INT8, LLAMA_PLAIN, PLAIN, Q8_PEERS, UNQUANTIZED_PEERS
 
 DECODE, SAMPLED_DECODE, THROUGHPUT = "decode_tokens_per_s", "sampled_decode_tokens_per_s", "throughput_tokens_per_s"
 FIRST_TOKEN, LONG_FIRST_TOKEN = "first_token_s", "long_first_token_s"
@@ -15,10 +15,6 @@ _HEADINGS = {
     FIRST_TOKEN: "First token, s",
     LONG_FIRST_TOKEN: "First token of a long prompt, s",
 }
-_CUT_SHORT = (
-    "† Stopped by the time limit in at least one round. With one client, the figure covers fewer prompts. With eight,"
-    " it is an upper bound: unfinished answers count as if they had ended at the limit, at full length."
-)
 
 
 @dataclass
@@ -26,7 +22,6 @@ class Turn:
     round: int
     entrant: str
     figures: dict[str, float] = field(default_factory=dict)
-    cut_short: list[str] = field(default_factory=list)  # names of figures
     greedy_digests: dict[str, str] = field(default_factory=dict)  # of each answer, by its load and its prompt
     turn_s: float = 0.0
     error: str | None = None
@@ -42,11 +37,11 @@ class _Goal:
 
 
 _GOALS = (
-    _Goal("One client: auto over the best bf16 peer", DECODE, AUTO, BF16_PEERS, 1.3),
+    _Goal("One client: auto over the best unquantized peer", DECODE, AUTO, UNQUANTIZED_PEERS, 1.3),
     _Goal("One client: auto over plain", DECODE, AUTO, (PLAIN,), 2.0),
     _Goal("One client at temperature 0.8: auto over plain", SAMPLED_DECODE, AUTO, (PLAIN,), 1.8),
     _Goal("One client: plain over llama.cpp's plain", DECODE, PLAIN, (LLAMA_PLAIN,), 0.95),
-    _Goal("Eight clients: auto over the best bf16 peer", THROUGHPUT, AUTO, BF16_PEERS, 1.2),
+    _Goal("Eight clients: auto over the best unquantized peer", THROUGHPUT, AUTO, UNQUANTIZED_PEERS, 1.2),
     _Goal("One client: int8 over llama.cpp's best Q8_0", DECODE, INT8, Q8_PEERS, 1.0),
     _Goal("Eight clients: int8 over llama.cpp's best Q8_0", THROUGHPUT, INT8, Q8_PEERS, 1.0),
 )
@@ -56,7 +51,6 @@ def standings(turns: Sequence[Turn]) -> str:
     parts = [
         "Each cell is the median over the rounds, then the least to the most.",
         _figures(turns),
-        _CUT_SHORT if any(turn.cut_short for turn in turns) else "",
         _ratios(turns),
         _same_text(turns),
         "\n".join(f"- {t.entrant} failed in round {t.round}: {t.error.splitlines()[0]}" for t in turns if t.error),
@@ -70,9 +64,7 @@ def _figures(turns: Sequence[Turn]) -> str:
     for entrant in dict.fromkeys(turn.entrant for turn in turns):
         own = [turn for turn in turns if turn.entrant == entrant]
         row = [entrant + (" (failed)" if any(turn.error for turn in own) else "")]
-        for name in names:
-            mark = " †" if any(name in turn.cut_short for turn in own) else ""
-            row.append(_spread([turn.figures[name] for turn in own if name in turn.figures]) + mark)
+        row += [_spread([turn.figures[name] for turn in own if name in turn.figures]) for name in names]
         rows.append(row)
     return _table(["Entrant", *(_HEADINGS[name] for name in names)], rows)
 
@@ -83,13 +75,14 @@ def _ratios(turns: Sequence[Turn]) -> str:
     for goal in _GOALS:
         ratios, best, missing = [], set(), set()
         for number in {turn.round for turn in turns}:
-            ran = {turn.entrant: turn for turn in turns if turn.round == number and goal.figure in turn.figures}
-            speeds = {name: turn.figures[goal.figure] for name, turn in ran.items()}
+            speeds = {
+                t.entrant: t.figures[goal.figure] for t in turns if t.round == number and goal.figure in t.figures
+            }
             rival = max(speeds.keys() & goal.rivals, key=speeds.__getitem__, default=None)
             missing |= {goal.ours, *goal.rivals} - speeds.keys()
             if rival and goal.ours in speeds:
                 ratios.append(speeds[goal.ours] / speeds[rival])
-                best.add(rival + (" †" if goal.figure in ran[rival].cut_short else ""))
+                best.add(rival)
         if ratios:
             verdict = "met" if statistics.median(ratios) >= goal.least else "missed"
             verdict += f", with figures missing for {', '.join(sorted(missing))}" if missing else ""
