@@ -212,7 +212,7 @@ def test_a_stray_index_never_reaches_the_device(tiny):
 def test_the_cost_model_has_a_step_for_each_bucket(tiny):
     cost = measure(load(tiny(), tokens=16), 16, 128, thorough=True)
     assert cost.tokens == (1, 2, 3, 4, 5, 8, 9, 16)
-    assert cost.pass_s(Work(9, 0)) == cost.pass_s(Work(12, 0)) == cost.pass_s(Work(16, 0))
+    assert [cost.pass_s(Work(tokens, 0)) for tokens in (9, 12, 16)] == pytest.approx([cost.seconds[-1]] * 3, rel=1e-9)
     buckets = Shapes(BatchLimits(128, 2048, 1), 64, drafts=False).buckets
     assert all(larger <= 1.25 * size for size, larger in pairwise(buckets[8:]))
     assert buckets[-1] == 2048
