@@ -27,7 +27,8 @@ def urls(tmp_path_factory):
     """The wheel is built from the sdist, so it shows that one to be whole."""
     run(sys.executable, "-m", "build", "--outdir", folder := tmp_path_factory.mktemp("dist"), ROOT)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+    git = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pips refuse a git URL with no host
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": git}
 
 
 @pytest.mark.parametrize("source", SOURCES)
