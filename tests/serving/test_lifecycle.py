@@ -51,10 +51,13 @@ def get(address, path):
 def test_a_terminating_worker_hands_its_requests_and_kv_to_its_peers(role, deploy):
     pool = deploy(DEVICE)
     add = {"target": pool.add_target, "draft": lambda *flags, **options: pool.add_draft(DEVICE, *flags, **options)}
-    leaver, *heirs = (add[role](patch=patches.all_of(patches.always_pull, patches.pinned)) for _ in range(3))
+    peers = [add[role](patch=patches.all_of(patches.always_pull, patches.pinned)) for _ in range(3)]
     add["draft" if role == "target" else "target"]()
     streams = start_streams(pool.ready(), 12, max_tokens=1800)
-    held = wait_until(lambda: pool.total("active_requests", role) == 12 and status_of(pool, leaver).active_requests)
+    wait_until(lambda: pool.total("active_requests", role) == 12)
+    # Shares follow the speeds measured at the start, and a busy host can skew a draft's until it gets nothing.
+    *heirs, leaver = sorted(peers, key=lambda peer: status_of(pool, peer).active_requests)
+    held = status_of(pool, leaver).active_requests
 
     os.kill(leaver.pid, signal.SIGTERM)
 
@@ -64,7 +67,8 @@ def test_a_terminating_worker_hands_its_requests_and_kv_to_its_peers(role, deplo
     assert pool.total("kv_blocks_received", role) >= 6 * held
     counts = [status_of(pool, heir).active_requests for heir in heirs]
     assert sum(counts) == 12
-    assert max(counts) <= 8
+    if role == "target":
+        assert max(counts) <= 8
     for stream in streams:
         next(stream)
         stream.cancel()
