@@ -1,7 +1,7 @@
 """How each entrant of the race is started.
 
-The peers' settings are the fastest that trials on other prompts found on two cores, of Ice Lake and of Zen 5. On AMD,
-vLLM is faster still with zentorch in its environment. Tune them again before racing on another kind of CPU.
+The peers' settings are the fastest that trials on other prompts found on two Ice Lake cores. Tune them again before
+racing on another kind of CPU: on Zen 5, vLLM may gain from compiling and from zentorch in its environment.
 """
 
 import json
@@ -11,8 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
+from specpool.engine.native.build import runnable_kernels
 from specpool.host.ports import free_port
 from specpool.host.resources import usable_cores
 
@@ -108,10 +107,10 @@ def _vllm(venv: Path, speculation: Mapping[str, object] | None = None) -> Entran
 
     def launch(clients: int) -> Launch:
         # Without bf16 instructions each token in a bf16 pass costs as much as the first, so batches need float32.
-        bf16 = torch.cpu.get_capabilities().get("avx512_bf16") or (clients == 1 and not speculation)
+        bf16 = "avx512-bf16" in runnable_kernels() or (clients == 1 and not speculation)
         command = [str(venv / "bin/vllm"), "serve", TARGET, "--host", "127.0.0.1"]
         command += ["--dtype", "bfloat16" if bf16 else "float32", "--max-model-len", "2048"]
-        command += ["--max-num-seqs", str(CLIENTS), "--enforce-eager"]  # compiling gained nothing
+        command += ["--max-num-seqs", str(CLIENTS), "--enforce-eager"]  # compiling gained nothing on Ice Lake
         if speculation:
             command += ["--speculative-config", json.dumps(speculation)]
         return Launch(tuple(command), environment=environment)
