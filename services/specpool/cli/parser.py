@@ -127,12 +127,14 @@ def _gateway(parser: ArgumentParser) -> None:
     gateway_flags(parser)
     for role in ("targets", "drafts"):
         add(f"--wait-for-{role}", type=values.whole_number(0), default=0, metavar="N", help="before first being ready")
-    summary = "be ready at once, whatever --wait-for-* say; requests wait for the first target as in an outage"
+    summary = "be ready with no target, whatever --wait-for-* say; a request waits for one for --outage-timeout"
     add("--ready-without-targets", action="store_true", help=summary)
     summary = "after which a client is told to connect again, and so finds new gateways; 0 is never (default 60)"
     add("--connection-age", type=values.seconds_or_zero, default=60.0, metavar="SECONDS", help=summary)
     summary = "after SIGTERM, go on taking requests while load balancers catch up (default 0)"
     add("--drain-delay", type=values.seconds_or_zero, default=0.0, metavar="SECONDS", help=summary)
+    summary = "with --service: for requests from other pools' gateways (default: any free)"
+    add("--stream-port", type=values.port, default=0, metavar="PORT", help=summary)
     _process_flags(parser)
     _pool_flags(parser)
 
@@ -161,7 +163,6 @@ def _worker_flags(parser: ArgumentParser, role: str) -> None:
     _engine_flags(parser, role)
     _transfer_flag(parser)
     learning_flags(parser, has_target=role == "target")
-    add("--advertise-host", metavar="ADDRESS", help="what peers connect to (default: --host, or this machine's)")
     add("--grpc-port", type=values.port, default=0, metavar="PORT", help="default: any free port")
     add("--stream-port", type=values.port, default=0, metavar="PORT", help="for the pool's members (default: any free)")
     add(
@@ -176,6 +177,9 @@ def _worker_flags(parser: ArgumentParser, role: str) -> None:
 
 def _process_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
+    add("--advertise-host", metavar="ADDRESS", help="what peers connect to (default: --host, or this machine's)")
+    summary = "pools that give the same name share its requests by their targets, so that one can replace another"
+    add("--service", metavar="NAME", help=summary)
     _metrics_flag(parser)
     summary = "after SIGTERM, the longest that it finishes or hands over its requests (default 25)"
     add("--drain-timeout", type=values.seconds_or_zero, default=25.0, metavar="SECONDS", help=summary)
