@@ -1,7 +1,7 @@
 """A target's side of speculation: asks the controller, builds each request's draft, and learns from every round."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from specpool.core.placement import expected_tokens
 from specpool.core.proposers import GrammarProposer, ModelProposer, NgramProposer
 from specpool.core.request import ANY_REMOTE, NO_PROPOSAL, Kind, Speculating, TargetRequest
 from specpool.core.scheduler import Slot
+from specpool.core.scoreboard import Scoreboard
 from specpool.core.step import Verdict
 from specpool.limits import FOREAL, MAX_SPECULATION
 from specpool.perf.batch_limits import BatchLimits
@@ -18,10 +19,10 @@ from specpool.perf.cost import CostModel, Work
 from specpool.perf.goodput import Drafts
 from specpool.perf.host_cost import HostCost, HostTimer
 from specpool.spec_decode import foreal
-from specpool.spec_decode.acceptance import HALF_LIFE_S, AdapterRecord, remembered
+from specpool.spec_decode.acceptance import HALF_LIFE_S, remembered
 from specpool.spec_decode.budget import Cut, net_gain, spend
 from specpool.spec_decode.controller import LEAST_PROBE_TOKENS, PROBE_GAP_S, Controller, Decision, Prospect
-from specpool.spec_decode.proposer import GRAMMAR, LOOKUP, MODEL, SELF, Proposer, Score, Source
+from specpool.spec_decode.proposer import MODEL, SELF, Proposer
 from specpool.spec_decode.speculation import SpeculativeConfig
 from specpool.spec_decode.tree import LEAST_SURVIVAL, NO_TREE, TreeBuilder, first_choices
 from specpool.v1.common_pb2 import WorkerStatus
@@ -55,8 +56,9 @@ class Outlook(NamedTuple):
 
 
 class Speculator:
-    def __init__(self, settings: SpeculativeConfig, status: WorkerStatus, clock: Clock) -> None:
-        self.depths = Counter[tuple[int, int]]()  # rounds, by their draft's length and their accepted tokens
+    def __init__(self, settings: SpeculativeConfig, status: WorkerStatus, limits: BatchLimits, clock: Clock) -> None:
+        self._scoreboard = Scoreboard(status)
+        self.depths = self._scoreboard.depths
         self.first_gain = 0.0  # the mean worth, in tokens, of a draft's first token that cost no draft pass
         self._least_promise = 0.0  # for a draft to be worth the overlap that it ends
         self._settings = settings
@@ -64,7 +66,6 @@ class Speculator:
         self._clock = clock
         self._host, self._stepped, self._verified = HostTimer(), 0, 0  # the last step's requests and draft tokens
         self._pace = max(status.emulated_slowdown, 1)
-        limits = BatchLimits(status.max_batch_size, status.max_batch_tokens, status.max_active_requests)
         self._controller = Controller(limits, self._pace)
         self._trees = TreeBuilder(leaves=settings.trees)
         self._grammar = GrammarProposer(clock)
@@ -72,9 +73,7 @@ class Speculator:
         self._ngrams = NgramProposer(settings.lookup_history_tokens)
         self._proposers: list[Proposer[TargetRequest]] = [self._grammar, self._model]
         self._proposers += [self._ngrams] * settings.lookup
-        self._scores = defaultdict(Score, {name: Score() for name in (MODEL, LOOKUP, GRAMMAR)})
         self._kinds: Sequence[Drafts] = ()
-        self._adapters = {each.name: AdapterRecord() for each in status.adapters}
         self._decision = Decision("no request has run yet", 0.0, 0.0)
         self._decided_s = self._probe_weighed_s = self._faded_s = clock()
         self._decided_for = 0
@@ -89,20 +88,8 @@ class Speculator:
     def report(self, status: WorkerStatus) -> None:
         """Fills in a snapshot."""
         status.speculation_reason = self._decision.reason if self._settings.k is None else "set by --speculation"
-        status.host_row_s, scores = self._host.request_s, self._scores
-        for name, score in scores.items():
-            counts = {"drafted_tokens": score.drafted, "accepted_tokens": score.accepted}
-            status.proposers.add(name=name, acceptance=score.record.hits / (score.record.trials or 1), **counts)
-            status.drafted_tokens += score.drafted
-            status.accepted_tokens += score.accepted
-        status.lookup_tokens, status.accepted_lookup_tokens = scores[LOOKUP].drafted, scores[LOOKUP].accepted
-        status.forced_tokens, status.accepted_forced_tokens = scores[GRAMMAR].drafted, scores[GRAMMAR].accepted
-        for each, record in zip(status.adapters, self._adapters.values(), strict=True):
-            each.acceptance, each.drafted_tokens, each.accepted_tokens = (
-                record.acceptance,
-                record.drafted,
-                record.accepted,
-            )
+        status.host_row_s = self._host.request_s
+        self._scoreboard.report(status)
 
     def begin(self, assignment: Assignment) -> Speculating:
         if assignment.HasField("only_round"):
@@ -112,7 +99,7 @@ class Speculator:
         params = assignment.spec.sampling
         k = params.speculation if params.HasField("speculation") else self._settings.k
         seen = len(assignment.token_ids) if assignment.draft_id else 0
-        own = Speculating(k, seen, adapter=self._adapters.get(assignment.spec.adapter))
+        own = Speculating(k, seen, adapter=self._scoreboard.adapters.get(assignment.spec.adapter))
         own.tally = Counter() if assignment.spec.trace else None
         if params.decoding == FOREAL and k != 0:
             stop_ids, least = frozenset(params.stop_token_ids), params.lead_tokens or foreal.LEAD_TOKENS
@@ -255,7 +242,7 @@ class Speculator:
         if own.is_asked and own.proposed_at != len(request.tokens) - len(verdict.tokens):
             self._status.late_drafts += 1
         if slot.lookahead:
-            self._score(slot, verdict)
+            self._scoreboard.add(slot, verdict)
         if own.lead:
             own.lead.verified(verdict.tokens, slot.lookahead, verdict.accepted)
         if own.tree.chain:
@@ -271,34 +258,7 @@ class Speculator:
         self._stepped, self._verified, self._grammar.spent_s = 0, 0, 0.0
         if (half_lives := (self._clock() - self._faded_s) / (HALF_LIFE_S * self._pace)) > 1:
             self._faded_s = self._clock()
-            for score in self._scores.values():
-                score.record.fade(half_lives)
-
-    def _score(self, slot: Slot[TargetRequest], verdict: Verdict) -> None:
-        own, scores = slot.sequence.speculating, self._scores
-        self.depths[slot.lookahead, verdict.accepted] += 1
-        if own.adapter:
-            own.adapter.drafted += slot.lookahead + len(slot.leaves)
-            own.adapter.accepted += verdict.accepted
-        right, tested = verdict.accepted - (verdict.leaf is not None), len(verdict.tokens) - (verdict.leaf is not None)
-        tested = min(max(tested, right + (verdict.leaf is not None)), slot.lookahead)
-        if not any(own.sources):  # they are all the model's
-            scores[own.method].add(slot.lookahead, tested, right)
-        else:
-            for depth, source in enumerate(own.sources[: slot.lookahead]):
-                scores[_proposer(source, own)].add(1, depth < tested, depth < right)
-        for index, depth in enumerate(slot.leaves):  # a second choice says nothing of a proposer's acceptance
-            score = scores[_proposer(own.tree.leaves[depth].source, own)]
-            score.drafted, score.accepted = score.drafted + 1, score.accepted + (index == verdict.leaf)
-            self._status.leaf_tokens += 1
-            self._status.accepted_leaf_tokens += index == verdict.leaf
-        if own.tally is not None:
-            sources = own.sources[: slot.lookahead] or [Source.MODEL] * slot.lookahead
-            tokens = [(source, depth < right) for depth, source in enumerate(sources)]
-            tokens += [(own.tree.leaves[at].source, index == verdict.leaf) for index, at in enumerate(slot.leaves)]
-            for source, is_accepted in tokens:
-                own.tally[_proposer(source, own), "drafted"] += 1
-                own.tally[_proposer(source, own), "accepted"] += is_accepted
+            self._scoreboard.fade(half_lives)
 
     def _decide(self, now_s: float, prospects: list[Prospect], outlook: Outlook) -> None:
         settings, status = self._settings, self._status
@@ -346,7 +306,3 @@ class Speculator:
         own, depth = request.speculating, min(request.last_length - len(request.tokens) - 1, self._settings.most_k)
         own.tree, own.is_fresh = self._trees.grow(request, self._proposers, depth), False
         own.draft = own.sources = ()
-
-
-def _proposer(source: Source, own: Speculating) -> str:
-    return own.method if source.proposer == MODEL else source.proposer

@@ -46,7 +46,7 @@ class TargetCore(WorkerCore[TargetRequest, Verdict]):
         observer: Observer,
     ) -> None:
         super().__init__(status, cost, settings, clock, observer)
-        self.speculator = Speculator(speculation, status, clock)
+        self.speculator = Speculator(speculation, status, self.scheduler.limits, clock)
         self.gain = GainMeter(self.scheduler.limits)
         self._drafts = DraftSessions(status, settings.policy, clock, self._to, self._commands.append)
         self._commits = commits = Commits(status, self._drafts, self._to)

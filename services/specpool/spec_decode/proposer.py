@@ -1,11 +1,8 @@
-"""What every source of draft tokens offers a target, and how each has fared there."""
+"""What every source of draft tokens offers a target."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple, Protocol, TypeVar
-
-from specpool.spec_decode.acceptance import AcceptanceRecord
 
 Request_contra = TypeVar("Request_contra", contravariant=True)
 
@@ -41,17 +38,3 @@ class Proposer(Protocol[Request_contra]):
     def propose(self, request: Request_contra, path: list[int], most: int) -> Draft | None:
         """From 1 to `most` tokens to follow the request's own and then `path`, or None. It answers at once, from what
         it has at hand: a proposer that needs a device has been given its order beforehand."""
-
-
-@dataclass(slots=True)
-class Score:
-    """Of the tokens from one proposer that a target has verified."""
-
-    drafted: int = 0
-    accepted: int = 0
-    record: AcceptanceRecord = field(default_factory=AcceptanceRecord)
-
-    def add(self, drafted: int, tested: int, accepted: int) -> None:
-        self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
-        self.record.trials += tested
-        self.record.hits += accepted
