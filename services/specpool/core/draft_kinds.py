@@ -6,8 +6,7 @@ from collections.abc import Collection
 
 from specpool.core.kv_cache import BLOCK_TOKENS
 from specpool.core.placement import Load
-from specpool.core.request import Kind
-from specpool.perf.goodput import Drafts
+from specpool.perf.goodput import DraftKind, Drafts
 from specpool.spec_decode.acceptance import pool_acceptance
 
 
@@ -15,16 +14,15 @@ def is_local(load: Load) -> bool:
     return bool(load.partner and load.device)
 
 
-def is_of(load: Load, kind: Kind) -> bool:
-    return is_local(load) == kind[0] and kind[1] in ("", load.model_id)
+def is_of(load: Load, kind: DraftKind) -> bool:
+    return is_local(load) == kind.is_local and kind.model_id in ("", load.model_id)
 
 
-def of_kind(loads: Collection[Load], kind: Kind) -> list[Load]:
+def of_kind(loads: Collection[Load], kind: DraftKind) -> list[Load]:
     """Or, if none of those is staying, whichever can stand in: remote ones before local ones."""
     own, remote = [each for each in loads if is_of(each, kind)], [each for each in loads if not is_local(each)]
-    staying = (
-        group for group in (own, remote, list(filter(is_local, loads))) if any(not each.draining for each in group)
-    )
+    local = [each for each in loads if is_local(each)]
+    staying = (group for group in (own, remote, local) if any(not each.draining for each in group))
     return next(staying, own or list(loads))
 
 
@@ -33,14 +31,14 @@ def as_kinds(loads: Collection[Load], tested_local: Collection[str], device: str
 
     Only that kind has a fresh score, so it speaks for all with the same weights and KV format.
     """
-    kinds = defaultdict[Kind, list[Load]](list)
+    kinds = defaultdict[DraftKind, list[Load]](list)
     for load in loads:
-        kinds[is_local(load), load.model_id].append(load)
+        kinds[DraftKind(is_local(load), load.model_id)].append(load)
     usable = {kind: own for kind, own in kinds.items() if any(not each.draining for each in own)} or kinds
     drafts = []
     for (_, model_id), own in sorted(usable.items()):
         busiest = max(own, key=lambda load: load.requests)
-        tested = usable.get((busiest.kv_id in tested_local, model_id), own)
+        tested = usable.get(DraftKind(busiest.kv_id in tested_local, model_id), own)
         drafts.append(_as_drafts(busiest, own, tested if tested[0].kv_id == busiest.kv_id else own, device))
     return drafts
 

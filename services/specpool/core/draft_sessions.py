@@ -10,9 +10,9 @@ from specpool.core.draft_kinds import as_kinds, is_local, is_of, of_kind
 from specpool.core.kv_cache import BLOCK_TOKENS
 from specpool.core.node import Clock
 from specpool.core.placement import Load, Offer, Policy, can_hold
-from specpool.core.request import Kind, TargetRequest
+from specpool.core.request import ANY_REMOTE, TargetRequest
 from specpool.core.speculator import NO_ASK, Ask
-from specpool.perf.goodput import Drafts
+from specpool.perf.goodput import DraftKind, Drafts
 from specpool.v1.common_pb2 import WorkerStatus
 from specpool.v1.pool_pb2 import DraftReply, Envelope, KvSource
 
@@ -100,7 +100,7 @@ class DraftSessions:
             self._end(drafting.standby, drafting)
             self._end(drafting.session, drafting)
 
-    def audition(self, request: TargetRequest, kind: Kind) -> None:
+    def audition(self, request: TargetRequest, kind: DraftKind) -> None:
         drafting, offer = self._drafting[request], self._offer(request, "")
         if (session := drafting.audition) and is_of(load := self._loads[session.draft_id], kind):
             if session.ordered_s is None and len(request.tokens) < load.max_length:
@@ -195,7 +195,7 @@ class DraftSessions:
         for draft_id, own in offers.items():
             remote = [load for load in self._current_loads() if not is_local(load)]
             # Another model takes over only from one that is leaving. Otherwise the controller chooses between them.
-            kind = False, "" if self._loads[draft_id].draining else self._loads[draft_id].model_id
+            kind = ANY_REMOTE if (holder := self._loads[draft_id]).draining else DraftKind(False, holder.model_id)
             loads = {load.id: load for load in remote if is_of(load, kind)}
             for key, heir in self._policy.shed(loads.pop(draft_id), list(loads.values()), own):
                 request = self._sessions[key].request

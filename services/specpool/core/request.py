@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from specpool.core.prefix import RunningHash, salt_of
 from specpool.core.sequence import Sequence
 from specpool.core.step import Grammar
+from specpool.perf.goodput import DraftKind
 from specpool.spec_decode.acceptance import AdapterRecord
 from specpool.spec_decode.foreal import Lead
 from specpool.spec_decode.ngram import Index
@@ -17,9 +18,7 @@ from specpool.v1.common_pb2 import Proposal, TokenLogprobs
 from specpool.v1.pool_pb2 import DraftOrder, KvSource, RequestSpec
 
 NO_PROPOSAL = Proposal()
-
-Kind = tuple[bool, str]  # whether a draft is the target's own and not one of the pool's, and its model's id
-ANY_REMOTE = (False, "")
+ANY_REMOTE = DraftKind(is_local=False, model_id="")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -62,7 +61,7 @@ class Speculating:
 
     k: int | None  # None leaves it to the controller
     seen: int = 0  # how many of the request's tokens a draft worker has KV for
-    kind: Kind = ANY_REMOTE  # of that worker
+    kind: DraftKind = ANY_REMOTE  # of that worker
     method: str = MODEL  # of the one that made the proposal
     proposal: Proposal = field(default_factory=lambda: NO_PROPOSAL)  # the latest, however stale
     proposed: list[int] = field(default_factory=list)  # its tokens, up to the first that the target lacks

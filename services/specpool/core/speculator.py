@@ -9,14 +9,14 @@ from typing import NamedTuple
 from specpool.core.node import Clock
 from specpool.core.placement import expected_tokens
 from specpool.core.proposers import GrammarProposer, ModelProposer, NgramProposer
-from specpool.core.request import ANY_REMOTE, NO_PROPOSAL, Kind, Speculating, TargetRequest
+from specpool.core.request import ANY_REMOTE, NO_PROPOSAL, Speculating, TargetRequest
 from specpool.core.scheduler import Slot
 from specpool.core.scoreboard import Scoreboard
 from specpool.core.step import Verdict
 from specpool.limits import FOREAL, MAX_SPECULATION
 from specpool.perf.batch_limits import BatchLimits
 from specpool.perf.cost import CostModel, Work
-from specpool.perf.goodput import Drafts
+from specpool.perf.goodput import DraftKind, Drafts
 from specpool.perf.host_cost import HostCost, HostTimer
 from specpool.spec_decode import foreal
 from specpool.spec_decode.acceptance import HALF_LIFE_S, remembered
@@ -113,7 +113,7 @@ class Speculator:
         outlook: Callable[[], Outlook],
         *,
         has_drafts: bool,
-    ) -> tuple[TargetRequest, Kind] | None:
+    ) -> tuple[TargetRequest, DraftKind] | None:
         """Decides afresh if that is due. Comes after each step, and when requests have joined.
 
         Returns any request on which another kind of draft should test itself.
@@ -280,7 +280,7 @@ class Speculator:
         """Points a request at the kind of draft that is in use. Returns whether that is new to it."""
         if own.k is not None or not (drafts := self._decision.drafts) or own.kind == drafts.kind:
             return False
-        if own.kind[1] not in ("", drafts.model_id):
+        if own.kind.model_id not in ("", drafts.model_id):
             own.proposal = NO_PROPOSAL
         # A request that has just moved in may have been seen already, by whichever remote draft is in use.
         own.kind, own.seen = drafts.kind, own.seen * (own.kind == ANY_REMOTE and not drafts.is_local)

@@ -6,6 +6,7 @@ TurboSpec's (arXiv 2406.14066), extended to two pools. docs/planning.md says wha
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from specpool.limits import MAX_SPECULATION
@@ -21,6 +22,11 @@ _RESIDUAL = 0.5  # of its batch, that a busy draft worker has left when an order
 _SLOWEST = 0.3  # of a draft worker's batch: how much longer the slowest of many takes than one
 _STRAY = 0.08  # of a target's step, for the requests that a busy draft worker has parted from their group
 _UNEVEN = 0.25  # of a target's pass, for a second group that is not quite in step with the first
+
+
+class DraftKind(NamedTuple):
+    is_local: bool  # in the target's own process, and not one of the pool's
+    model_id: str  # empty for any
 
 
 @dataclass(frozen=True)
@@ -39,9 +45,9 @@ class Drafts:
     block_tokens: int = 0  # if one pass over so many makes a whole draft
     most_k: int = MAX_SPECULATION
 
-    @property
-    def kind(self) -> tuple[bool, str]:
-        return self.is_local, self.model_id
+    @cached_property
+    def kind(self) -> DraftKind:
+        return DraftKind(self.is_local, self.model_id)
 
 
 class Trip(NamedTuple):
