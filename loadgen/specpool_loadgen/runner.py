@@ -22,6 +22,8 @@ from specpool_loadgen.progress import Tell, tell_nobody
 from specpool_loadgen.repeats import Salts
 from specpool_loadgen.workloads import Request
 
+ENDED_IN_WARMUP = "every request had ended before --warmup did; send more, or warm up for less"
+
 _MOST_UNDER_WAY = 20_000
 _WATCH_S = 0.25
 _MOST_STATUSES = 240  # beyond which every other one is dropped, and they are read half as often
@@ -83,7 +85,7 @@ async def run(
         if schedule.warmup_s:
             await asyncio.wait([sending], timeout=schedule.warmup_s * (slowdown or 1))
             if sending.done():
-                raise StartupError("every request had ended before --warmup did; send more, or warm up for less")
+                raise StartupError(ENDED_IN_WARMUP)
             first = await _read(gateway)
             sender.salts = Salts() if keeps_apart else None  # before any request of the window can be sent
         sampling = asyncio.create_task(_sample(gateway if samples_status else None, statuses))

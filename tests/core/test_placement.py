@@ -5,7 +5,7 @@ import pytest
 from specpool.core.adapters import AdapterDirectory
 from specpool.core.generation import Generation
 from specpool.core.intake import Intake
-from specpool.core.placement import Load, Offer, Pooled, worth_pulling
+from specpool.core.placement import Load, Offer, Pooled
 from specpool.core.placer import Placer
 from specpool.core.prefix import RunningHash
 from specpool.core.scheduler import Room
@@ -139,10 +139,10 @@ def test_a_move_must_save_more_than_it_costs_unless_the_holder_is_draining():
 
 
 def test_kv_is_recomputed_when_that_costs_less_waiting():
-    assert worth_pulling(COST, 0.0007, 0, 10, queued_blocks=0, requests=1)
-    assert not worth_pulling(COST, 0.007, 0, 10, queued_blocks=0, requests=1)
-    assert not worth_pulling(COST, 0.0007, 0, 10, queued_blocks=500, requests=1)
-    assert worth_pulling(COST, 0.0007, 0, 10, queued_blocks=500, requests=50), "a busy device has no time to spare"
+    assert Pooled().pulls(COST, 0.0007, 0, 10, queued_blocks=0, requests=1)
+    assert not Pooled().pulls(COST, 0.007, 0, 10, queued_blocks=0, requests=1)
+    assert not Pooled().pulls(COST, 0.0007, 0, 10, queued_blocks=500, requests=1)
+    assert Pooled().pulls(COST, 0.0007, 0, 10, queued_blocks=500, requests=50), "a busy device has no time to spare"
 
 
 def test_a_link_that_was_slow_once_is_tried_again():
@@ -151,7 +151,7 @@ def test_a_link_that_was_slow_once_is_tried_again():
     assert link.block_s == pytest.approx(0.1)
     for _ in range(300):
         link.passed_over()
-    assert worth_pulling(COST, link.block_s, 0, 10, 0, 1)
+    assert Pooled().pulls(COST, link.block_s, 0, 10, 0, 1)
 
 
 def test_the_cost_model_interpolates_and_extrapolates():

@@ -1,6 +1,7 @@
 """The simulator, against arithmetic and against pools that really ran."""
 
 import json
+import math
 import random
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from specpool_loadgen.arrivals import Schedule
 from specpool_loadgen.baselines import Restless
 from specpool_loadgen.progress import tell_nobody
 from specpool_loadgen.report import Objectives
+from specpool_loadgen.simulator.overheads import FREE
 from specpool_loadgen.simulator.run import Simulation, simulate
 from specpool_loadgen.simulator.scripts import Script, afresh, invented, staggered
 from specpool_loadgen.simulator.setup import Setup
@@ -29,6 +31,7 @@ from specpool_loadgen.simulator.setup import Setup
 NAME = "rtx4090-qwen3-assumed-3ms-draft"
 LIMITS = BatchLimits(256, 2048, 2048)
 BASE = Setup(named_profile(NAME), Split(1, 1), LIMITS, LIMITS)
+IDEAL = {"link_bytes_per_s": math.inf, "overheads": FREE}
 RECORDED = Path(__file__).parents[2] / "benchmarks/data/emulated-pools.jsonl"
 
 
@@ -42,7 +45,7 @@ def run(own, clients, requests=None, acceptance=0.73, workload="paper"):
 
 
 def test_a_lone_plain_request_takes_what_the_profile_says():
-    result = run(setup(0, 1).idealized(), 1).result
+    result = run(setup(0, 1, **IDEAL), 1).result
     assert result["tpot_ms"]["p50"] == pytest.approx(22.65 + 0.03, rel=1e-3)
     assert 23.7 < result["ttft_ms"]["p50"] < 31.9
     # The host's work is hidden behind the passes, unless each has to wait for a turn on the device.
@@ -52,7 +55,7 @@ def test_a_lone_plain_request_takes_what_the_profile_says():
 
 
 def test_a_fixed_k_yields_the_tokens_that_acceptance_predicts():
-    result = run(setup(1, 1, k=4).idealized(), 1, requests=40).result
+    result = run(setup(1, 1, k=4, **IDEAL), 1, requests=40).result
     round_ms = 4 * 3.0 + 22.65 + 5 * 0.03
     assert result["tokens_per_s"] == pytest.approx(1000 * tokens_per_round(0.73, 4) / round_ms, rel=0.05)
 
@@ -131,7 +134,7 @@ def test_every_request_ends_and_every_block_comes_back(seed):
     requests = workloads.BUILT_IN[chance.choice(["uneven", "shared-prefix"])](seed)
     scripts = list(zip(range(16), invented(requests, 0.7, seed), strict=False))
     load = Schedule(requests=16, seed=seed, **chance.choice([{"clients": 12}, {"rate": 20, "burstiness": 3}]))
-    simulation = Simulation(own.idealized() if seed % 3 == 0 else own, (each for _, each in scripts), load)
+    simulation = Simulation(replace(own, **IDEAL) if seed % 3 == 0 else own, (each for _, each in scripts), load)
     result = simulation.run(Objectives(), tell_nobody).result
     assert result["completed"] == 16
     assert result["tokens_per_s"] * result["window_s"] == pytest.approx(sum(len(each.answer) for _, each in scripts))

@@ -20,7 +20,7 @@ from specpool_loadgen.baselines import Partnered
 from specpool_loadgen.drivers import Sample
 from specpool_loadgen.progress import Tell, tell_nobody
 from specpool_loadgen.report import Objectives, Result, summarize
-from specpool_loadgen.runner import Reading, Record
+from specpool_loadgen.runner import ENDED_IN_WARMUP, Reading, Record
 from specpool_loadgen.simulator.model import ScriptedModel
 from specpool_loadgen.simulator.pool import Pool
 from specpool_loadgen.simulator.scripts import END, Script
@@ -97,12 +97,12 @@ class Simulation:
         for _ in range(schedule.clients or 0):
             self._send()
         if schedule.rate:
-            self._await_arrival(iter(arrival_times_s(schedule.rate, schedule.burstiness, schedule.seed)))
+            self._await_arrival(arrival_times_s(schedule.rate, schedule.burstiness, schedule.seed))
 
         if schedule.warmup_s:
             self._advance(_START_S + schedule.warmup_s, tell)
             if clock.now_s < _START_S + schedule.warmup_s:
-                raise StartupError("every request had ended before --warmup did; send more, or warm up for less")
+                raise StartupError(ENDED_IN_WARMUP)
         first, busy_before_s = self._read(), self._busy_s()
         self._advance(self._end_s, tell, wait_it_out=not schedule.requests and self._end_s < math.inf)
         last, busy_s = self._read(), self._busy_s()
@@ -120,7 +120,8 @@ class Simulation:
     def _worker(self, role: str, number: int, transfers: Transfers, partner: str = "") -> Worker:
         setup, pool, clock = self._setup, self._pool, self._clock.read
         status, cost = setup.status(role, f"{role}-{number}", partner), setup.stage(role).cost
-        device = "shared" if setup.shared_device else partner or status.id * (setup.local_drafts and role == "target")
+        has_local_draft = setup.local_drafts and role == "target"
+        device = "shared" if setup.shared_device else status.id if has_local_draft else partner
         policy = Partnered(partner) if partner else setup.policy
         settings = WorkerSettings(device, policy=policy, takes_turns=setup.shared_device)
         core = (

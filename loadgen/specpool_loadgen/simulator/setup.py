@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from specpool.core.kv_cache import BLOCK_TOKENS
 from specpool.core.placement import Policy, Pooled
@@ -13,7 +13,7 @@ from specpool.perf.capacity import Device, Hardware, Split
 from specpool.perf.host_cost import HostCost
 from specpool.spec_decode.speculation import SpeculativeConfig
 from specpool.v1.common_pb2 import WorkerStatus
-from specpool_loadgen.simulator.overheads import FREE, Overheads
+from specpool_loadgen.simulator.overheads import Overheads
 from specpool_loadgen.simulator.scripts import END, Script
 
 _TARGETS_PER_GATEWAY = 2
@@ -36,10 +36,6 @@ class Setup:
     policy: Policy = field(default_factory=Pooled)
     gateways: int | None = None  # None grows with the targets
     redis_masters: int = 1  # more make it a Cluster
-
-    def idealized(self) -> "Setup":
-        """As NebulaSD simulates it: state moves for free, and the pool takes no time."""
-        return replace(self, link_bytes_per_s=math.inf, overheads=FREE)
 
     def stage(self, role: str) -> StageProfile:
         if stage := self.profile.target if role == "target" else self.profile.draft:

@@ -6,7 +6,6 @@ from enum import Enum, auto
 from specpool.core.generation import Generation
 from specpool.core.node import Loss
 from specpool.errors import SpecpoolError
-from specpool.v1.pool_pb2 import Release
 
 FATAL = "targets keep dying while they run this request, the last one with no other"
 
@@ -39,11 +38,11 @@ class Blame:
         self._bereaved: dict[str, list[Generation]] = {}
         self._accused: dict[str, Generation] = {}
 
-    def suspected(self, target: str, generation: Generation, release: Release) -> bool:
-        """Counts a target's own suspicion. Returns whether that is the end of the request."""
+    def suspected(self, target: str, generation: Generation, key: str) -> bool:
+        """Counts a target's own suspicion of the epoch with this key. Returns whether that is the end of the request."""
         _count_crash(generation)
         generation.deaths += 1
-        return generation.deaths >= _MOST_DEATHS and self.alone.get(target) == release.key
+        return generation.deaths >= _MOST_DEATHS and self.alone.get(target) == key
 
     def opened(self, target: str) -> None:
         self._bereaved.pop(target, None)

@@ -182,7 +182,7 @@ class GatewayCore(Node):
         if generation and generation.standby and generation.standby.key == release.key:
             self._epochs.drop_standby(generation)
         elif generation := self._held(release.key, peer):
-            if release.suspicion and self._blame.suspected(peer, generation, release):
+            if release.suspicion and self._blame.suspected(peer, generation, release.key):
                 self.fail([generation], SpecpoolError, f"{FATAL}: {release.suspicion}")
             elif release.is_refusal:
                 generation.holder = ""  # it has no KV there, and needs no telling

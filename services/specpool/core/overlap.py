@@ -2,7 +2,7 @@
 
 _GAP_RATE, _MOST_SURPRISE = 0.2, 2.0
 _LEAST_WAKING_S, _MOST_WAKING_S = 0.0003, 0.002  # two threads wake each other between steps
-_TIMER_S = 0.001  # about what a timer can keep to
+TIMER_S = 0.001  # about what a timer can keep to
 # Of a step. An answer's end shows a step late, and a new request may just miss a step that was planned early.
 _WASTE = 0.02
 
@@ -20,7 +20,7 @@ class Overlap:
     @property
     def due_s(self) -> float:
         """As late as is safe, so that the step takes in all that becomes ready."""
-        return self.free_s - 2 * self._gap_s - _TIMER_S
+        return self.free_s - 2 * self._gap_s - TIMER_S
 
     def launched(self, now_s: float, expected_s: float) -> None:
         self.free_s = max(self.free_s, now_s) + expected_s

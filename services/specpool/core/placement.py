@@ -99,8 +99,8 @@ class Offer(NamedTuple):
 
 class Policy(Protocol):
     keeps: bool  # whether a worker goes on holding a request after its round
-    partner: str  # these two as in Load
-    is_pinned: bool
+    partner: str  # the only target that a draft worker serves, if any
+    is_pinned: bool  # whether its requests move only if it is draining
 
     def place(self, loads: Sequence[Load], offer: Offer) -> Load | None:
         """The worker to give a request to, if any can take it."""
@@ -147,7 +147,8 @@ class Pooled:
     def pulls(
         self, cost: CostModel, block_s: float, start: int, blocks: int, queued_blocks: int, requests: int
     ) -> bool:
-        return worth_pulling(cost, block_s, start, blocks, queued_blocks, requests)
+        """A pull keeps one request waiting, behind those queued. Recomputing holds up all the worker's `requests`."""
+        return (blocks + queued_blocks) * block_s < requests * cost.prefill_s(start, start + blocks * BLOCK_TOKENS)
 
     def shed(self, holder: Load, peers: Sequence[Load], offers: Sequence[Offer]) -> list[tuple[str, Load]]:
         heirs = {peer.id: peer for peer in peers if peer.room.fits(1)}
@@ -185,11 +186,6 @@ def can_hold(load: Load, offer: Offer) -> bool:
     return _final_length(offer, load) <= load.max_length and load.room.holds(offer.length)
 
 
-def worth_pulling(cost: CostModel, block_s: float, start: int, blocks: int, queued_blocks: int, requests: int) -> bool:
-    """A pull keeps one request waiting, behind those queued. Recomputing holds up all of the worker's `requests`."""
-    return (blocks + queued_blocks) * block_s < requests * cost.prefill_s(start, start + blocks * BLOCK_TOKENS)
-
-
 class Start(NamedTuple):
     seconds: float  # to get the request's KV
     computed_tokens: int
@@ -207,14 +203,14 @@ def start_of(load: Load, offer: Offer, sources: Iterable[Load]) -> Start:
     if source is None:
         return recompute
     pull_s = (cached(source) - own) // BLOCK_TOKENS * load.pull_block_s
-    pull_s = pull_s or load.cost.prefill_s(own, cached(source)) / 2  # a guess, until a pull has been timed
+    pull_s = pull_s or load.cost.prefill_s(own, cached(source)) / 2  # assumed, until a pull has been timed
     pull = Start(pull_s + load.cost.prefill_s(cached(source), offer.length), offer.length - cached(source), source)
     return pull if pull.seconds < recompute.seconds else recompute
 
 
-def _final_length(offer: Offer, me: Load) -> int:
-    """The context that a worker needs. A draft may give up on the way, so it needs only room for one guess."""
-    return offer.length + (offer.tokens_left if me.role == "target" else 1)
+def _final_length(offer: Offer, load: Load) -> int:
+    """The context that a worker needs. A draft may give up on the way, so it needs only room for one token."""
+    return offer.length + (offer.tokens_left if load.role == "target" else 1)
 
 
 def _finish_s(load: Load, offer: Offer, like: Load) -> float:
@@ -226,10 +222,10 @@ def is_worth_leaving(holder: Load, heir: Load) -> bool:
     return not holder.is_pinned and _round_saving_s(heir, holder) > 0
 
 
-def _round_saving_s(me: Load, peer: Load) -> float:
-    """How much sooner each round of one of the peer's requests would come here; 0 if too little to act on."""
-    there_s, here_s = peer.round_time_s(peer.requests, peer), me.round_time_s(me.requests + 1, peer)
-    return there_s - here_s if there_s > here_s * _MOVE_MARGIN else 0.0
+def _round_saving_s(heir: Load, holder: Load) -> float:
+    """How much sooner each round of one of the holder's requests would come on the heir; 0 if too little to act on."""
+    before_s, after_s = holder.round_time_s(holder.requests, holder), heir.round_time_s(heir.requests + 1, holder)
+    return before_s - after_s if before_s > after_s * _MOVE_MARGIN else 0.0
 
 
 def after_taking(load: Load, length: int, computed_tokens: int, requests: int = 1) -> Load:

@@ -34,9 +34,6 @@ class Placer:
         self._roomy: dict[str, None] = {}
         self._longest = self._requests = 0  # the longest context among the targets, and all that they hold
 
-    def __contains__(self, target: object) -> bool:
-        return target in self._targets
-
     def heard(self, load: Load, assignments: int) -> None:
         """The target had had so many assignments from this gateway when it wrote the load."""
         known = self._targets.setdefault(load.id, _Target(load))
@@ -103,20 +100,18 @@ class Placer:
         offer, far = offer_of(generation), generation.far_copy
         if not (known := self._targets.get(target)):
             return None
-        start = start_of(
-            known.load, offer, [self._targets[name].load for name in offer.cached if name in self._targets]
-        )
+        copies = [self._targets[name].load for name in offer.cached if name in self._targets]
+        start = start_of(known.load, offer, copies)
         known.sent += 1
         known.unheard.append((offer.length, start.computed_tokens))
         self._note(after_taking(known.load, offer.length, start.computed_tokens))
-        if far and offer.cached[far.id] > max(offer.cached[name] if name in self else 0 for name in offer.cached):
+        if far and offer.cached[far.id] > max((offer.cached[load.id] for load in copies), default=0):
             return far
         # Its last holder has the latest blocks, even where the lengths round to the same number of them.
-        holders = (name for name in (*generation.copies, generation.holder) if name in self and name != target)
-        last = max(holders, key=offer.cached.__getitem__, default=None)
-        source = (
-            self._targets[last].load if last and offer.cached[last] >= offer.cached.get(target, 0) else start.source
-        )
+        holders = (name for name in (*generation.copies, generation.holder) if name in self._targets and name != target)
+        last, source = max(holders, key=offer.cached.__getitem__, default=None), start.source
+        if last and offer.cached[last] >= offer.cached.get(target, 0):
+            source = self._targets[last].load
         return KvSource(id=source.id, address=source.address, kv_id=source.kv_id) if source else None
 
     def moves(self, generations: Iterable[Generation]) -> Iterator[tuple[Generation, str]]:

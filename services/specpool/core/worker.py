@@ -12,7 +12,7 @@ from specpool.core.commands import CompileGrammar
 from specpool.core.kv_connector import KvConnector
 from specpool.core.node import Clock, Node
 from specpool.core.observer import Observer
-from specpool.core.overlap import Overlap
+from specpool.core.overlap import TIMER_S, Overlap
 from specpool.core.placement import Load, Policy, Pooled
 from specpool.core.request import Request
 from specpool.core.scheduler import NO_ROOM, Room, Scheduler, SchedulerOutput, Slot
@@ -23,8 +23,6 @@ from specpool.perf.cost import CostModel, merge_saving_s
 from specpool.v1.common_pb2 import WorkerStatus
 
 Held = TypeVar("Held", bound=Request)
-
-_LEAST_DELAY_S = 0.001  # about what a timer can keep to
 
 
 @dataclass(frozen=True)
@@ -323,7 +321,7 @@ class WorkerCore(Node, Generic[Held, Result]):
             free_s = max(now_s, self._overlap.free_s) if self._running else now_s
             until_s = self._delay_until_s or free_s + saving_s
             coming = [when_s for when_s in due_s if when_s > now_s - saving_s]  # the rest are overdue
-            if coming and max(now_s + _LEAST_DELAY_S, *coming) < until_s:
+            if coming and max(now_s + TIMER_S, *coming) < until_s:
                 self._delay_until_s = None if self._running else until_s
                 return True
         self._delay_until_s = None
