@@ -8,7 +8,7 @@ import pytest
 
 from specpool.core.learning.lineup import BASE, Lineup
 from specpool.core.learning.sample import ANSWER_TOKENS, PROMPT_TOKENS, Sample, gets_versions, teaches
-from specpool.core.learning.trial import Outcome, Trial
+from specpool.core.learning.trial import Evidence, Trial
 from specpool.v1.pool_pb2 import RequestSpec
 from specpool.worker.learning.folder import VersionFolder
 
@@ -23,7 +23,7 @@ def decided(lineup, acceptances, seed, requests=700, spread=0.15):
     for count in range(requests):
         part = trial.part_for(chance.random())
         own, tested = acceptances[part] + chance.uniform(-spread, spread), chance.randint(5, 200)
-        trial.add(Outcome(getattr(lineup, part), round(own * tested), tested))
+        trial.add(Evidence(getattr(lineup, part), round(own * tested), tested))
         if count % 8 == 0 and (verdict := trial.verdict()) != lineup:
             return verdict
     return lineup
@@ -51,10 +51,10 @@ def test_evidence_for_one_candidate_does_not_count_for_the_next():
     trial = Trial()
     trial.follow(TRYING)
     for _ in range(20):
-        trial.add(Outcome(BASE, 10, 100))
+        trial.add(Evidence(BASE, 10, 100))
     trial.follow(later := TRYING.without("1-aa").offering("bb"))
     for _ in range(20):
-        trial.add(Outcome("2-bb", 90, 100))
+        trial.add(Evidence("2-bb", 90, 100))
     assert trial.verdict() == later
 
 

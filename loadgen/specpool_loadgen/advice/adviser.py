@@ -21,7 +21,7 @@ from specpool_loadgen.timeline import Timeline
 
 ATTAINMENT = 0.9  # objectives are for nine requests in ten, as the operator's are
 _MOST_REPLICAS = 1024  # the chart's
-_CHECKED, _CHECKED_IN_SWEEP = 3, 2  # pools with drafts
+_CHECKED, _CHECKED_IN_SWEEP = 3, 2  # how many pools with drafts are simulated at each load
 _MOST_SWEPT_CLIENTS = 512
 # A window lasts so many requests' lifetimes, and until so many requests have been sent. A queue takes longer to show.
 _CLOSED_WINDOW, _OPEN_WINDOW = (1.5, 64), (5, 200)
@@ -38,12 +38,14 @@ class Question:
 
 @dataclass(frozen=True)
 class Trial:
+    """One pool, simulated under one load."""
+
     subject: Subject
     shape: Shape
     devices: int  # the budget that it was to fit
     result: Result
     timeline: Timeline
-    repeats: tuple["Trial", ...] = ()  # for each of the subject's
+    repeats: tuple["Trial", ...] = ()  # one for each of the subject's repeats
 
     @property
     def meets(self) -> bool:
@@ -115,7 +117,7 @@ class Advice:
 
 
 class _Guess(NamedTuple):
-    """The planner's."""
+    """The fewest devices that the planner expects to need, and whether it expects those to meet the objectives."""
 
     devices: int
     meets: bool

@@ -29,7 +29,7 @@ class Clock:
         self.now_s, _, action, args = heapq.heappop(self._events)
         action(*args)
 
-    def run(self, seconds: float, until: Callable[[], object] = bool) -> None:
+    def run(self, seconds: float, until: Callable[[], object] = lambda: False) -> None:
         """Runs for so long, or until the condition holds."""
         end_s = self.now_s + seconds
         while not until():

@@ -51,7 +51,7 @@ class Member(ABC, Generic[Core]):
         self._registry, self._has_joined = Registry[Listed](len(pool.shards), self.home), False
         pool.members[member_id] = self
         self.post(0, self._renew)
-        self._clock.at(self._timer_s, self._ring, self._timer_s)
+        self._clock.at(self._timer_s, self._wake, self._timer_s)
 
     def post(self, cost_s: float, action: Action, *args: object) -> None:
         if self.is_alive:
@@ -72,7 +72,7 @@ class Member(ABC, Generic[Core]):
             self._is_due = True
             self._clock.at(self.thread.free_s, self._run)
 
-    def _ring(self, timer_s: float) -> None:
+    def _wake(self, timer_s: float) -> None:
         if timer_s == self._timer_s:
             self._timer_s = math.inf
             self._make_due()
@@ -95,7 +95,7 @@ class Member(ABC, Generic[Core]):
         wake_s = max(self.core.wake_s, now_s + TICK_S)
         if wake_s < self._timer_s:
             self._timer_s = wake_s
-            self._clock.at(wake_s, self._ring, wake_s)
+            self._clock.at(wake_s, self._wake, wake_s)
 
     def _act(self) -> None:
         for command in self.core.commands():
@@ -108,7 +108,7 @@ class Member(ABC, Generic[Core]):
             self._transmit(stream, peer.post, cost_s, peer._receive, stream, command.envelope)
         elif isinstance(command, Dial):
             stream = self.streams[command.peer] = Stream(self, self._pool.members[command.peer])
-            self._transmit(stream, stream.answerer._called, stream)
+            self._transmit(stream, stream.answerer._dialed, stream)
         else:
             assert isinstance(command, Close)
             self._hang_up(self.streams.pop(command.peer), Loss.ENDED)
@@ -125,7 +125,7 @@ class Member(ABC, Generic[Core]):
         peer = stream.peer_of(self)
         self._transmit(stream, peer.post, 0, peer.closed, stream, loss)
 
-    def _called(self, stream: Stream) -> None:
+    def _dialed(self, stream: Stream) -> None:
         self.post(0, self._answer, stream)
         if not self.is_alive:
             self._hang_up(stream, Loss.BROKEN)

@@ -54,8 +54,8 @@ class ScriptedModel(SimulatedModel):
     def choice(self, index: int) -> Choice:
         script, place = self._find(index)
         if place + 1 < len(script.answer):
-            return script.guesses[place]
-        last = script.guesses[-1]
+            return script.proposed[place]
+        last = script.proposed[-1]
         return last._replace(token=END) if last.token == script.answer[-1] else last
 
     def _find(self, index: int) -> tuple[Script, int]:

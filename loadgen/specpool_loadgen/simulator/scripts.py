@@ -1,4 +1,4 @@
-"""A simulated request's text is known beforehand: what the target will say, and what the draft will guess."""
+"""A simulated request's text is known beforehand: what the target will say, and what the draft will propose."""
 
 import itertools
 import random
@@ -19,7 +19,7 @@ _RIGHT, _WRONG = (Choice(0, 0.62, -1, 0.0), Choice(1, 0.62, -1, 0.0))  # as sure
 class Script:
     prompt: list[int]
     answer: list[int]
-    guesses: list[Choice]  # for each token of the answer, given those before it; behind a wrong one, none counts
+    proposed: list[Choice]  # for each token of the answer, given those before it; behind a wrong one, none counts
     max_tokens: int
 
 
@@ -33,17 +33,17 @@ def estimated_tokens(request: Request) -> list[int]:
 
 
 def invented(requests: Iterator[Request], acceptance: float, seed: int) -> Iterator[Script]:
-    """Every answer runs to its max_tokens, and each guess is right by chance."""
+    """Every answer runs to its max_tokens, and each draft token is right by chance."""
     chance = random.Random(seed)
     for request in requests:
         length = request.options.get("max_tokens", DEFAULT_MAX_TOKENS)
-        guesses = [_RIGHT if chance.random() < acceptance else _WRONG for _ in range(length)]
-        yield Script(estimated_tokens(request), [_RIGHT.token] * length, guesses, length)
+        proposed = [_RIGHT if chance.random() < acceptance else _WRONG for _ in range(length)]
+        yield Script(estimated_tokens(request), [_RIGHT.token] * length, proposed, length)
 
 
 def afresh(sample: Sequence[Script], seed: int) -> Iterator[Script]:
     """Endless requests like those of a sample. Each time round they get other tokens, but for the beginning that all
-    share, or the prefix cache and lookups would have seen every one before."""
+    share, or the prefix cache and n-grams would have seen every one before."""
     chance, yielded = random.Random(seed), list(sample)
     shared = min(shared_length(sample[0].prompt, script.prompt) for script in sample) if len(sample) > 1 else 0
     while True:
@@ -56,7 +56,7 @@ def staggered(scripts: Iterator[Script], clients: int) -> Iterator[Script]:
     """Cuts the first answers short by even steps, so that a closed loop does not move in waves."""
     for index, script in enumerate(itertools.islice(scripts, clients), 1):
         length = -(-len(script.answer) * index // clients)
-        yield replace(script, answer=script.answer[:length], guesses=script.guesses[:length])
+        yield replace(script, answer=script.answer[:length], proposed=script.proposed[:length])
     yield from scripts
 
 
@@ -67,6 +67,6 @@ def _shifted(script: Script, kept: int, shift: int) -> Script:
     return Script(
         [*script.prompt[:kept], *map(moved, script.prompt[kept:])],
         list(map(moved, script.answer)),
-        [Choice(moved(token), sure, moved(second), share) for token, sure, second, share in script.guesses],
+        [Choice(moved(token), sure, moved(second), share) for token, sure, second, share in script.proposed],
         script.max_tokens,
     )

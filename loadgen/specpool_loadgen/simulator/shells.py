@@ -149,7 +149,7 @@ class Worker(Member[WorkerCore[Any, Any]]):
     def _start_step(self, start_s: float) -> None:
         if not (step := self.core.schedule()):
             self._end_turn()
-            self._clock.after(_RETRY_S, self.post, 0, bool)
+            self._clock.after(_RETRY_S, self.post, 0, lambda: None)
             return
         on_device = cast(Worker, self.housemate or self).model
         self.model.now_s = start_s = max(start_s, self.model.now_s, on_device.now_s)

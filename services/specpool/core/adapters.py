@@ -26,7 +26,7 @@ def served_keys(adapters: Iterable[AdapterStatus]) -> frozenset[str]:
 
 
 class AdapterDirectory:
-    """A gateway's. A target's adapters never change, since one that restarts has a new id."""
+    """What a gateway knows of each target's adapters. They never change, since a target that restarts has a new id."""
 
     def __init__(self) -> None:
         self._digests: dict[str, dict[str, str]] = {}  # by target, and then by name

@@ -27,39 +27,40 @@ class Blame:
     def __init__(
         self,
         fail: Callable[[Iterable[Generation], type[SpecpoolError], str], None],
-        acquit: Callable[[Generation], None],
+        resubmit: Callable[[Generation], None],
         dial: Callable[[list[str]], None],
     ) -> None:
+        """`resubmit` takes a request that was on hold, and has turned out not to be to blame."""
         self.alone: dict[str, str] = {}  # by target: the key that it runs with no other
         self._fail = fail
-        self._acquit = acquit
+        self._resubmit = resubmit
         self._dial = dial
         # By a target whose stream broke, until it is known to be dead or not: its requests, and the one that ran alone.
-        self._bereaved: dict[str, list[Generation]] = {}
-        self._accused: dict[str, Generation] = {}
+        self._suspects: dict[str, list[Generation]] = {}
+        self._on_hold: dict[str, Generation] = {}
 
     def suspected(self, target: str, generation: Generation, key: str) -> bool:
-        """Counts a target's own suspicion of the epoch with this key. Returns whether that is the end of the request."""
+        """Counts a target's own suspicion of the epoch with this key. Returns whether the request must fail."""
         _count_crash(generation)
         generation.deaths += 1
         return generation.deaths >= _MOST_DEATHS and self.alone.get(target) == key
 
     def opened(self, target: str) -> None:
-        self._bereaved.pop(target, None)
-        if generation := self._accused.pop(target, None):
-            self._acquit(generation)
+        self._suspects.pop(target, None)
+        if generation := self._on_hold.pop(target, None):
+            self._resubmit(generation)
 
     def lost(self, target: str, loss: Loss) -> str:
         """Settles the target's loss before this one. Returns the key that it was running alone, if any."""
-        for each in self._bereaved.pop(target, ()):  # only a target that refuses a new stream too has surely died
+        for each in self._suspects.pop(target, ()):  # only a target that refuses a new stream too has surely died
             each.deaths += loss is Loss.BROKEN and each.crashes > 0
             if each.deaths >= _MOST_DEATHS_ANYHOW:
                 self._fail([each], SpecpoolError, "targets keep dying as soon as they take this request")
-        if generation := self._accused.pop(target, None):
+        if generation := self._on_hold.pop(target, None):
             if loss is Loss.BROKEN and generation.deaths >= _MOST_DEATHS:
                 self._fail([generation], SpecpoolError, FATAL)
             else:
-                self._acquit(generation)
+                self._resubmit(generation)
         return self.alone.pop(target, "")
 
     def judge(self, generation: Generation, loss: Loss, alone: str) -> Fate:
@@ -71,10 +72,10 @@ class Blame:
             _count_crash(generation)
         generation.silences += was_alone and loss is Loss.SILENT
         if loss is Loss.BROKEN and (was_alone or not alone):  # or another request explains it
-            self._bereaved.setdefault(target, []).append(generation)
+            self._suspects.setdefault(target, []).append(generation)
             self._dial([target])
         if was_alone and loss is Loss.BROKEN:
-            self._accused[target] = generation
+            self._on_hold[target] = generation
             return Fate.HOLD
         return Fate.FAIL if generation.silences >= _MOST_SILENCES else Fate.RESUBMIT
 

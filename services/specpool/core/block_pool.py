@@ -60,17 +60,17 @@ class BlockPool:
                 self._free.append(block)
 
     def name(self, block: int, name: bytes, *, is_fleeting: bool = False) -> None:
-        """Enters a block that is in use, and complete, in the cache, unless the cache has its like."""
+        """Enters a block that is in use, and complete, in the cache, unless another there has that name."""
         if self._block_named.setdefault(name, block) == block:
             self._name_of[block] = name
             if is_fleeting:
                 self._fleeting.add(block)
 
     def supersede(self, block: int, name: bytes, *, is_fleeting: bool = False) -> None:
-        """As `name`, but an unused like gives way, since the name would be lost with it while this block lives on."""
-        if (like := self._block_named.get(name)) is not None and like not in self._users:
-            is_fleeting &= like in self._fleeting
-            self._evict(like)
+        """As `name`, but an unused block of that name gives way, since evicting it later would lose the name."""
+        if (other := self._block_named.get(name)) is not None and other not in self._users:
+            is_fleeting &= other in self._fleeting
+            self._evict(other)
         self.name(block, name, is_fleeting=is_fleeting)
 
     def keep(self, block: int) -> None:

@@ -130,7 +130,7 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CompileGrammar:
-    """`compiled`."""
+    """Makes a request's grammar matcher: `compiled`."""
 
     key: str
     spec: RequestSpec

@@ -16,7 +16,7 @@ _LEAST_CHANCE_AHEAD = 0.02
 
 
 class DraftCore(WorkerCore[DraftRequest, Drafted]):
-    _score = (0.0, 0.0)
+    _score = (0.0, 0.0)  # its recent hits and trials
     _passes = 1  # of the last step
 
     def drain(self) -> None:
@@ -28,12 +28,12 @@ class DraftCore(WorkerCore[DraftRequest, Drafted]):
         return super().wants_step() or bool(self._ahead())
 
     def schedule(self) -> Step | None:
-        if not (hopeful := self._ahead()):
+        if not (ahead := self._ahead()):
             return super().schedule()
-        for request in hopeful:
+        for request in ahead:
             length = len(request.tokens) + len(request.speculated) + 1
             request.can_grow = self.scheduler.blocks.grow_ahead(request, length)
-        if not (slots := [Slot(each, 0, False, len(each.speculated) + 1) for each in hopeful if each.can_grow]):
+        if not (slots := [Slot(each, 0, False, len(each.speculated) + 1) for each in ahead if each.can_grow]):
             return None
         return self._launch(slots, round_s(self.cost, "draft", len(slots), 1, self._context), is_ahead=True)
 
@@ -51,7 +51,8 @@ class DraftCore(WorkerCore[DraftRequest, Drafted]):
                 chance *= request.next_gain
                 if when_s < now_s + pass_s or chance < _LEAST_CHANCE_AHEAD:
                     return []
-                requests += [request] * request.can_grow
+                if request.can_grow:
+                    requests.append(request)
         return requests
 
     def _greet(self, peer: str) -> None:

@@ -68,7 +68,7 @@ class DraftSessions:
         self._drafting: dict[TargetRequest, _Drafting] = {}
         self._sessions: dict[str, _Session] = {}
         self._numbers = itertools.count()
-        self._tested_local: set[str] = set()
+        self._tested_local: set[str] = set()  # the KV ids whose score a local draft has changed last
 
     @property
     def is_live(self) -> bool:
@@ -86,10 +86,14 @@ class DraftSessions:
         return self._loads[session.draft_id].device if session else ""
 
     def heard(self, load: Load) -> None:
-        if load.partner in ("", self._target_id):
-            if load.score != (last.score if (last := self._loads.get(load.id)) else (0, 0)):
-                (self._tested_local.add if is_local(load) else self._tested_local.discard)(load.kv_id)
-            self._loads[load.id] = load
+        if load.partner not in ("", self._target_id):
+            return
+        if load.score != (last.score if (last := self._loads.get(load.id)) else (0, 0)):
+            if is_local(load):
+                self._tested_local.add(load.kv_id)
+            else:
+                self._tested_local.discard(load.kv_id)
+        self._loads[load.id] = load
 
     def add(self, request: TargetRequest, draft_id: str) -> None:
         self._drafting[request] = _Drafting(last_id=draft_id)
@@ -119,11 +123,11 @@ class DraftSessions:
             return False
         session = drafting.session
         if session and session.ordered_s is None:
-            if not self._stays(self._loads[session.draft_id], request):
+            if self._stays(self._loads[session.draft_id], request):
+                self._order(session, ask)
+            else:
                 self._end(drafting.standby, drafting)
                 self._end(session, drafting)
-            else:
-                self._order(session, ask)
         if not drafting.session:
             offer = self._offer(request, drafting.last_id)
             has_room = any(can_hold(load, offer) for load in _usable(self._loads.values(), request))
@@ -179,7 +183,8 @@ class DraftSessions:
         for session in [each for each in self._sessions.values() if each.draft_id == draft_id]:
             drafting = self._drafting[session.request]
             drafting.crashes += has_crashed and session.ordered_s is not None
-            requests += [session.request] * (session is drafting.session)
+            if session is drafting.session:
+                requests.append(session.request)
             self._end(session, drafting)
         del self._counts[draft_id], self._features[draft_id]
         return requests
@@ -266,7 +271,8 @@ class DraftSessions:
             return
         if session is drafting.standby:
             self._counts[session.draft_id] -= 1
-            self._counts.update([drafting.session.draft_id] if drafting.session else [])
+            if drafting.session:
+                self._counts[drafting.session.draft_id] += 1
         else:
             self._counts[session.draft_id] -= not drafting.standby
             drafting.session, drafting.last_id = drafting.standby, session.draft_id

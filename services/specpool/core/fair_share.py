@@ -38,7 +38,7 @@ class FairShare:
         self._served = {tenant: self._served.get(tenant, least) for tenant in queues}
         for queue in queues.values():
             queue.sort(key=lambda offer: (offer.priority, -offer.age_s))
-            queue.reverse()
+            queue.reverse()  # so the first in line can be popped
         if len(queues) < 2:
             return [offer for queue in queues.values() for offer in reversed(queue)]
         usage, served = _usage(held), dict(self._served)

@@ -26,7 +26,7 @@ MIXED_MODELS = "the pool's model has changed, and no answer mixes two"
 
 _SWEEP_S = 1.0
 _STALL_S = 3600.0  # the last resort for a request whose target lives but never serves it
-_TOLD_AT_ONCE = 2  # of a longer backlog. The other targets hear at the next beat
+_TOLD_AT_ONCE = 2  # targets that hear straight away that the backlog has grown. The others do at the next beat
 
 
 class GatewayCore(Node):
@@ -37,7 +37,7 @@ class GatewayCore(Node):
         self.generations: dict[int, Generation] = {}
         self._id = gateway_id
         self._numbers = itertools.count(1)
-        self._blame = Blame(self.fail, self._acquit, self._dial)
+        self._blame = Blame(self.fail, self._end_hold, self._dial)
         self._targets = targets = KnownTargets(gateway_id, self._streams, self._is_open)
         self.subset, self._placer = targets.subset, targets.placer
         self._epochs = epochs = Epochs(gateway_id, targets, clock, self._to)
@@ -137,12 +137,14 @@ class GatewayCore(Node):
         return generation if generation and generation.key == key and generation.holder == peer else None
 
     def _append(self, generation: Generation, commit: Commit) -> None:
-        """Compare-and-append: the key has vouched for the epoch, and these for the prefix."""
+        """Compare-and-append: the key has vouched for the epoch, and the length and the hash do for the tokens."""
         if commit.length != len(generation.tokens) or commit.hash != generation.hash.digest():
             self._waits.failed_over(generation)
-            return self._resubmit(generation)
+            self._resubmit(generation)
+            return
         if commit.error:
-            return self.fail([generation], InvalidRequestError if commit.is_invalid else SpecpoolError, commit.error)
+            self.fail([generation], InvalidRequestError if commit.is_invalid else SpecpoolError, commit.error)
+            return
         tokens = commit.token_ids[:]
         generation.tokens += tokens
         generation.hash.extend(tokens)
@@ -153,7 +155,7 @@ class GatewayCore(Node):
             generation.crashes = generation.deaths = generation.silences = 0
         self._commands.append(Deliver(generation.id, commit))
         if commit.finish_reason:
-            generation.holder = ""  # which needs no telling
+            generation.holder = ""  # the target has removed it already, so it is sent no cancel
             self.cancel(generation)
         elif generation.unread >= MOST_UNREAD:
             generation.is_paused = True
@@ -161,7 +163,6 @@ class GatewayCore(Node):
             self._granter.withdraw(generation)
         elif generation.standby and generation.standby.has_landed:
             self._promote(generation)
-        return None
 
     def _heard(self, load: Load, assignments: int) -> None:
         was = self.subset.chosen.get(load.id)
@@ -185,7 +186,7 @@ class GatewayCore(Node):
             if release.suspicion and self._blame.suspected(peer, generation, release.key):
                 self.fail([generation], SpecpoolError, f"{FATAL}: {release.suspicion}")
             elif release.is_refusal:
-                generation.holder = ""  # it has no KV there, and needs no telling
+                generation.holder = ""  # the target never took it, so it has no KV and is sent no cancel
                 self._granter.enqueue(generation)
             elif release.moves_on and self._targets.can_take(heir := self._placer.after(peer), generation):
                 self._epochs.begin(generation)
@@ -235,7 +236,7 @@ class GatewayCore(Node):
             else:
                 self._resubmit(generation)
 
-    def _acquit(self, generation: Generation) -> None:
+    def _end_hold(self, generation: Generation) -> None:
         if generation.id in self.generations:
             self._resubmit(generation)
 

@@ -16,7 +16,7 @@ from specpool.perf.cost import CostModel, LinkCost
 from specpool.v1.common_pb2 import WorkerStatus
 from specpool.v1.pool_pb2 import KvSource
 
-_SHUN_TIMEOUTS = 10
+_SHUN_TIMEOUTS = 10  # for so many timeouts after a pull has failed, its peer is not asked again
 
 
 class _UnderWay(NamedTuple):

@@ -38,9 +38,9 @@ class ModelProposer:
         """A late proposal starts before the request's end, and is of use only if it agrees with the text so far."""
         own = request.speculating
         tokens, first = own.proposed, len(request.tokens) - own.proposed_at + len(path)
-        if not len(path) <= first < len(tokens) or (
-            first and tokens[:first] != request.tokens[own.proposed_at :] + path
-        ):
+        if not len(path) <= first < len(tokens):
+            return None
+        if first and tokens[:first] != request.tokens[own.proposed_at :] + path:
             return None
         tokens = tokens[first : first + most]
         if own.k is not None:

@@ -25,7 +25,7 @@ ANY_REMOTE = DraftKind(is_local=False, model_id="")
 class Request(Sequence):
     id: int  # on this worker
     key: str
-    peer: str  # whom it is served for
+    peer: str  # the gateway or the target that it is served for
     spec: RequestSpec
     source: KvSource | None = None  # where it has KV
     matcher: Grammar | None = None
@@ -91,15 +91,15 @@ class TargetRequest(Request):
     is_standby: bool = False
     is_one_round: bool = False  # for Verify
     quarantine_rounds: int = 0
-    has_raised: bool = False  # it has been in a step that did
+    has_raised: bool = False  # it has been in a step that raised
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.hash = RunningHash(self.tokens)
-        # Then the host must know each token before the next step can be planned.
         sampling = self.spec.sampling
         has_contexts = any(len(each.token_ids) > 1 for each in sampling.sequence_bias)
+        # Under any of these rules, the host must know each token before the next step can be planned.
         self.needs_tokens = self.awaits_grammar or has_contexts or sampling.HasField("thinking_budget")
 
     @property
@@ -112,5 +112,5 @@ class TargetRequest(Request):
 class DraftRequest(Request):
     order: DraftOrder
     next_order: DraftOrder | None = None  # one that came while it was in a step
-    next_gain: float = 0.0  # these two as in Drafted
+    next_gain: float = 0.0  # the chance that its whole draft and one more token are right
     can_grow: bool = False

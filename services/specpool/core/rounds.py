@@ -42,13 +42,14 @@ class Rounds:
         self._clock, self._observer, self._command = clock, observer, command
 
     def first(self, request: TargetRequest) -> None:
-        """On this target."""
+        """Starts a request's first round on this target."""
         if request.generated and not (is_prefilling(request) or request.is_one_round or request.awaits_grammar):
-            return self.next(request)
+            self.next(request)
+            return
         if self._speculator.is_worth_drafting(request):  # so a draft worker prefills while the target does
             self._drafts.ask(request, CATCH_UP)
             request.speculating.promise = math.inf if self._drafts.is_live else 0.0
-        return self._make_ready(request)
+        self._make_ready(request)
 
     def next(self, request: TargetRequest) -> None:
         """A request that is in the next step already can only be kept out of the one after."""
@@ -57,7 +58,8 @@ class Rounds:
             request.awaits_grammar, own.is_asked, own.promise = True, False, math.inf
             self._drafts.ask(request, NO_ASK)
             self._command(ComputeMask(request.key, matcher, request.tokens))
-            return self._make_ready(request)
+            self._make_ready(request)
+            return
         ask = self._speculator.next_round(request)
         wants_draft = ask.k > 0 and self._drafts.is_live
         own.is_asked, own.promise = wants_draft and not request.steps, own.promise + wants_draft
@@ -67,7 +69,6 @@ class Rounds:
             self.wake_s = min(self.wake_s, now_s + ask.wait_s)
         elif not request.steps:
             self._make_ready(request)
-        return None
 
     def replied(self, replies: Iterable[DraftReply]) -> None:
         now_s = self._clock()

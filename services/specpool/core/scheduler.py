@@ -40,7 +40,7 @@ class Room(NamedTuple):
 
 
 NO_ROOM = Room(0, 0, 0)
-_Extent = tuple[int, tuple[int, ...]]  # as a Cut
+_Extent = tuple[int, tuple[int, ...]]  # a Cut, or a plain tuple like one, which is quicker to make
 
 
 @dataclass(slots=True)
@@ -86,12 +86,9 @@ class Scheduler(Generic[Scheduled]):
 
     def room(self) -> Room:
         # One spare block for each resident keeps a newcomer from being preempted as soon as it has been prefilled.
-        return Room(
-            requests=self.places - len(self._resident),
-            kv_blocks=self.blocks.pool.available // len(self.blocks.groups.windows) - len(self._resident),
-            prefill_tokens=self.limits.max_tokens
-            - sum(s.pending - s.awaited for s in self._resident if is_prefilling(s)),
-        )
+        runs = self.blocks.pool.available // len(self.blocks.groups.windows) - len(self._resident)
+        prompts = sum(s.pending - s.awaited for s in self._resident if is_prefilling(s))
+        return Room(self.places - len(self._resident), runs, self.limits.max_tokens - prompts)
 
     def admit(self, sequence: Scheduled) -> None:
         """Reserves blocks for all known tokens if it can, so that later arrivals cannot starve a long prefill."""
@@ -200,7 +197,8 @@ class Scheduler(Generic[Scheduled]):
         left = budget
         for sequence in ready:
             if (count := counts[sequence]) > left:
-                slots += [Slot(sequence, left, False, 0)] if left else []
+                if left:
+                    slots.append(Slot(sequence, left, False, 0))
                 return budget
             left -= count
             if sequence not in cuts:

@@ -134,12 +134,13 @@ class Speculator:
         prospects = list(map(self._prospect, going))
         if is_stale:
             self._decide(now_s, prospects, outlook())
-            if sum(self._redirect(each.speculating) for each in going):
+            redirected = [self._redirect(each.speculating) for each in going]
+            if any(redirected):
                 prospects = list(map(self._prospect, going))
             self._decided_for = count
         if may_probe:
             self._probe_weighed_s = now_s
-            # Otherwise the last probe is still waiting for its request's next round.
+            # No new probe is chosen while the last one waits for its request's next round.
             if not self._probed or self._probed not in going or self._probed.has_slow_grammar:
                 index = self._controller.probe(now_s, self._status.busy_s, self._decision, prospects)
                 self._probed = None if index is None else going[index]
@@ -216,9 +217,8 @@ class Speculator:
             elif request.matcher:
                 own.draft, own.sources = first_choices(request, self._proposers[:2], min(own.k or most, most))
             else:
-                own.draft = (
-                    draft.tokens if (draft := self._model.propose(request, [], min(own.k or most, most))) else ()
-                )
+                draft = self._model.propose(request, [], min(own.k or most, most))
+                own.draft = draft.tokens if draft else ()
         return 0 if own.k is None and own.sources else len(own.draft)
 
     def spend(self, cost: CostModel, requests: list[TargetRequest], base: Work, most: int) -> dict[TargetRequest, Cut]:

@@ -98,9 +98,9 @@ class Drafted(NamedTuple):
 class DraftScore(NamedTuple):
     """How a draft worker's tokens have fared."""
 
-    hits: float = 0.0  # these two fade
+    hits: float = 0.0  # hits and trials fade with time
     trials: float = 0.0
-    right: int = 0  # and these never do
+    right: int = 0  # the rest are totals
     tested: int = 0
     reused: int = 0
 

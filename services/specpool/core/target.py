@@ -24,7 +24,7 @@ from specpool.core.scheduler import NO_ROOM, Room, SchedulerOutput, Slot
 from specpool.core.speculator import Outlook, Speculator
 from specpool.core.step import StepItem, StepOutput, Verdict
 from specpool.core.subset import Listing, Subset
-from specpool.core.target_steps import items_of, successors_of, work_of
+from specpool.core.target_steps import expected_work, items_of, successors_of
 from specpool.core.worker import Running, WorkerCore, WorkerSettings
 from specpool.perf.cost import CostModel
 from specpool.spec_decode.speculation import SpeculativeConfig
@@ -58,7 +58,7 @@ class TargetCore(WorkerCore[TargetRequest, Verdict]):
         self._partners: Sequence[str] = ()
         self._gateways: dict[str, LoadReport] = {}
         self._quarantine = Quarantine(clock, self._pace, self._to, self._gateways)
-        self._has_changed = False  # its load
+        self._has_changed = False  # its load, since its gateways were last told
         self._standbys: dict[TargetRequest, None] = {}  # whose KV has yet to land
         self._joining: list[TargetRequest] = []  # admitted, and yet to be given their first round
 
@@ -131,7 +131,8 @@ class TargetCore(WorkerCore[TargetRequest, Verdict]):
             self._rounds.lost(peer, has_crashed=loss is Loss.BROKEN)
 
     def _received(self, peer: str, envelope: Envelope) -> None:
-        for key in envelope.cancels if self._intake.claims else ():  # first, as another may come in a claim's place
+        # Refused claims are settled first, since an assignment in this envelope may need the room that one held.
+        for key in envelope.cancels if self._intake.claims else ():
             if self._intake.answered(key):
                 self._changed()
         if envelope.HasField("digest"):
@@ -260,7 +261,7 @@ class TargetCore(WorkerCore[TargetRequest, Verdict]):
         return output
 
     def _expected_s(self, slots: list[Slot[TargetRequest]]) -> float:
-        self._k, work = work_of(slots, self._context)
+        self._k, work = expected_work(slots, self._context)
         return self.cost.pass_s(work)
 
     def _items(self, slots: list[Slot[TargetRequest]]) -> list[StepItem]:
@@ -344,17 +345,19 @@ class TargetCore(WorkerCore[TargetRequest, Verdict]):
 
     def _give_back(self, request: TargetRequest, suspicion: str = "") -> None:
         if suspicion and request is self._quarantine.alone and request.peer == LOCAL:  # others have a gateway to judge
-            return self._fail(request, suspicion)
-        self._to(request.peer).releases.add(key=request.key, suspicion=suspicion)
-        return self._remove(request)
+            self._fail(request, suspicion)
+        else:
+            self._to(request.peer).releases.add(key=request.key, suspicion=suspicion)
+            self._remove(request)
 
     def _fail(self, request: TargetRequest, cause: str, *, is_invalid: bool = False) -> None:
         if not is_invalid:
             self._observer.failed(request, cause)
         if request.is_standby:
-            return self._give_back(request)
-        self._commits.failed(request, cause, is_invalid=is_invalid)
-        return self._remove(request)
+            self._give_back(request)
+        else:
+            self._commits.failed(request, cause, is_invalid=is_invalid)
+            self._remove(request)
 
     def _remove(self, request: TargetRequest) -> None:
         self._rounds.remove(request)

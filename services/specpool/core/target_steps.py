@@ -8,8 +8,8 @@ from specpool.core.step import Leaf, StepItem
 from specpool.perf.cost import Work
 
 
-def work_of(slots: list[Slot[TargetRequest]], context: int) -> tuple[int, Work]:
-    """With the step's mean k."""
+def expected_work(slots: list[Slot[TargetRequest]], context: int) -> tuple[int, Work]:
+    """The step's mean k, and its work if every request had `context` tokens."""
     lookahead = sum([slot.lookahead + len(slot.leaves) for slot in slots])
     tokens = sum([slot.count for slot in slots]) + lookahead
     return round(lookahead / len(slots)), Work(tokens, len(slots) + lookahead, len(slots) * context, tokens * context)

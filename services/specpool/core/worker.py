@@ -111,7 +111,8 @@ class WorkerCore(Node, Generic[Held, Result]):
 
     def evacuate(self, cause: str = "") -> None:
         """Gives every request back. With a cause, the running step may never end, and its requests are suspect."""
-        self._is_evacuated, suspects = True, {slot.sequence for slot in self._running[0].slots} if self._running else ()
+        self._is_evacuated = True
+        suspects = {slot.sequence for slot in self._running[0].slots} if self._running else ()
         for request in list(self._requests.values()):
             self._give_back(request, cause if request in suspects else "")
 
@@ -170,7 +171,8 @@ class WorkerCore(Node, Generic[Held, Result]):
                     self._free(request)
             elif result is None or request.spoilt_by:
                 request.spoilt_by = request.spoilt_by or output.error
-                spoilt += [] if request.steps else [request]
+                if not request.steps:
+                    spoilt.append(request)
             else:
                 sound.append((slot, result))
         if output.error:
@@ -192,13 +194,14 @@ class WorkerCore(Node, Generic[Held, Result]):
         self._requests[request.key] = request
         self._waiting[request] = None
         if self._is_evacuated:
-            return self._give_back(request)
-        if len(request.tokens) >= self.status.max_model_len:
-            cause = f"the request has outgrown the worker's context of {self.status.max_model_len} tokens"
-            return self._fail(request, cause)
-        if request.awaits_grammar:
-            self._commands.append(CompileGrammar(request.key, request.spec))
-        return self._admit(request) if has_room else None
+            self._give_back(request)
+        elif len(request.tokens) >= self.status.max_model_len:
+            self._fail(request, f"the request has outgrown the worker's context of {self.status.max_model_len} tokens")
+        else:
+            if request.awaits_grammar:
+                self._commands.append(CompileGrammar(request.key, request.spec))
+            if has_room:
+                self._admit(request)
 
     def _admit(self, request: Held) -> None:
         del self._waiting[request]
@@ -270,9 +273,8 @@ class WorkerCore(Node, Generic[Held, Result]):
         self._finished, ready, now_s = [], self._ready, self._clock()
         for slot in slots:
             request = slot.sequence
-            tokens, blocks, sent_tokens, sent_blocks = (
-                request.tokens, request.blocks, request.sent_tokens, request.sent_blocks
-            )  # fmt: skip
+            tokens, blocks = request.tokens, request.blocks
+            sent_tokens, sent_blocks = request.sent_tokens, request.sent_blocks
             if sent_tokens < len(tokens) or sent_blocks < len(blocks):
                 if not sent_tokens:
                     step.new_requests.append(NewRequest(request.id, request.spec, request.matcher))
@@ -291,7 +293,7 @@ class WorkerCore(Node, Generic[Held, Result]):
         return step
 
     def _send_away(self, request: Held, now_s: float) -> None:
-        """To the other stage."""
+        """Notes that it has gone to the other stage, and when it should be back."""
         request.left_s = now_s
         if request.absence_s:
             self._away[request] = now_s + request.absence_s

@@ -10,9 +10,9 @@ from typing import NamedTuple
 # the others. It moves the terms that it exercised a little further.
 _SHARED_RATE, _OWN_RATE = 0.15, 0.08
 _MOST_SURPRISE = 2.0  # one stall must not rewrite the model
-_FORGIVING = 0.01
-_LINK_MEMORY = 0.8
-_LINK_HOPE = 0.98
+_FORGIVING = 0.01  # of the way back to the profile, at each pass
+_LINK_MEMORY = 0.8  # what is left of earlier transfers' weight after each new one
+_LINK_HOPE = 0.98  # what is left of a link's cost each time that it is passed over
 
 
 class Work(NamedTuple):

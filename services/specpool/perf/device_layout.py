@@ -36,7 +36,7 @@ class WorkerGroup:
 
 class Assignment(NamedTuple):
     role: str
-    device: str  # its first
+    device: str  # the first, if it has several ranks
     shared: str | None  # what it takes turns on with others, if they do not fit side by side
     kv_bytes: int | None  # None leaves it to the worker, which has the device to itself
 
@@ -73,9 +73,8 @@ def assign_devices(
         else:
             parts = {gpu: 1 / occupants[gpu] if kv_bytes else group.kv_weight / weights[gpu] for gpu in gpus}
             share = int(min(left[gpu] * part for gpu, part in parts.items()))
-            assignments.append(
-                Assignment(group.role, device, shared, gpu_kv_budget(max(share + GPU_RESERVE_BYTES, 0), kv_bytes))
-            )
+            budget = gpu_kv_budget(max(share + GPU_RESERVE_BYTES, 0), kv_bytes)
+            assignments.append(Assignment(group.role, device, shared, budget))
 
     if processes := sum(group.ranks for group in on_cpu):
         fixed = defaultdict(int, {"the processes themselves": processes * (PROCESS_BYTES + ACTIVATION_BYTES)})
@@ -84,9 +83,8 @@ def assign_devices(
         if host_tier_bytes:
             fixed["--host-cache-size"] = host_tier_bytes * sum(group.count for group in groups)
         ranks = [group for group in on_cpu for _ in range(group.ranks)]
-        budgets = dict(
-            zip(ranks, kv_budgets(host_bytes, fixed, [each.kv_weight for each in ranks], kv_bytes), strict=True)
-        )
+        sizes = kv_budgets(host_bytes, fixed, [each.kv_weight for each in ranks], kv_bytes)
+        budgets = dict(zip(ranks, sizes, strict=True))
         assignments += (
             Assignment(group.role, "cpu", "cpu" if len(on_cpu) > 1 else None, budgets[group]) for group in on_cpu
         )

@@ -120,12 +120,12 @@ class Scene:
         if not (passes and self.drafts):  # each step is planned during the last
             return groups * max(pass_s, host_s)
         drafting_s, delay_s, least_s = self.trip(groups, passes, k)
-        lap_s = pass_s + self.stretch * drafting_s + self.lateness * delay_s
+        cycle_s = pass_s + self.stretch * drafting_s + self.lateness * delay_s
         if self.drafts.shares_device:
-            return max(lap_s, groups * max(pass_s + drafting_s * self.stretch, delay_s * self.lateness))
+            return max(cycle_s, groups * max(pass_s + drafting_s * self.stretch, delay_s * self.lateness))
         if groups > self._least_groups(k):
-            lap_s += _UNEVEN * pass_s
-        return max(lap_s, groups * max(pass_s, host_s + self.host.message_s), least_s)
+            cycle_s += _UNEVEN * pass_s
+        return max(cycle_s, groups * max(pass_s, host_s + self.host.message_s), least_s)
 
     def trip(self, groups: float, passes: int, k: int) -> Trip:
         assert self.drafts
@@ -165,7 +165,7 @@ class Scene:
         return min(self._drafting_s(1, 1) / self._drafting_s(max(held, 1), 1), 1)
 
     def absence_s(self, passes: int) -> float:
-        """Of all the requests together."""
+        """How long a trip takes if all the requests go as one group."""
         drafting_s, delay_s, _ = self.trip(1, passes, passes)
         return self.stretch * drafting_s + self.lateness * delay_s
 
@@ -188,9 +188,8 @@ class Scene:
         assert self.drafts
         read, width = requests * self.context, self.drafts.block_tokens or 1
         pass_s = self.drafts.cost.pass_s(Work(width * requests, width * requests, read, width * read))  # type: ignore[arg-type]
-        return (
-            min(passes, 1) if self.drafts.block_tokens else passes
-        ) * pass_s + passes * requests * self.host.draft_token_s
+        forwards = min(passes, 1) if self.drafts.block_tokens else passes
+        return forwards * pass_s + passes * requests * self.host.draft_token_s
 
     def _prompts_s(self, groups: float, k: int) -> float:
         """What prompts add to the mean batch. One comes whole, and is cheap where it fills a flat part of the curve."""

@@ -49,10 +49,8 @@ def spend(trees: Mapping[Key, Tree], cost: CostModel, base: Work, goodput: float
 
     # The value changes slowly between the cost curve's points, so a large pass need not try every count.
     bends = (tokens - base.tokens for tokens in cost.tokens if 0 < tokens - base.tokens < len(nodes))
-    count, keys = (
-        max(sorted({*range(0, len(nodes), len(nodes) // _MOST_TRIES + 1), *bends, len(nodes)}), key=value),
-        [*trees],
-    )
+    evenly = range(0, len(nodes), len(nodes) // _MOST_TRIES + 1)
+    count, keys = max(sorted({*evenly, *bends, len(nodes)}), key=value), list(trees)
 
     cuts: dict[Key, Cut] = {}
     for _, depth, is_leaf, number in nodes[:count]:

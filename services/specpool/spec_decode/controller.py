@@ -162,7 +162,7 @@ class Controller:
         if now_s - self._probed_s < PROBE_GAP_S * self._pace:
             return None
         undrafted = (pair for pair in enumerate(requests) if not decision.k or decision.leaves_out(pair[1]))
-        if (index := _bargain(drafts, undrafted, busy_s - self._probed_busy_s)) is not None:
+        if (index := _cheapest_probe(drafts, undrafted, busy_s - self._probed_busy_s)) is not None:
             self._probed_s, self._probed_busy_s = now_s, busy_s
         return index
 
@@ -174,8 +174,8 @@ class Controller:
         if not (others := [each for each in kinds if used and each.model_id != used.model_id]):
             self._auditioned_busy_s = busy_s
             return None
-        drafts, strangers = others[self._auditions % len(others)], (each._replace(seen=0) for each in requests)
-        if (index := _bargain(drafts, enumerate(strangers), busy_s - self._auditioned_busy_s)) is None:
+        drafts, unseen = others[self._auditions % len(others)], (each._replace(seen=0) for each in requests)
+        if (index := _cheapest_probe(drafts, enumerate(unseen), busy_s - self._auditioned_busy_s)) is None:
             return None
         self._auditions, self._auditioned_busy_s = self._auditions + 1, busy_s
         return index, drafts
@@ -284,17 +284,17 @@ def _new_to(drafts: Drafts, last: Drafts, requests: Sequence[Prospect]) -> list[
     return [request._replace(seen=0, **forgotten) for request in requests]  # type: ignore[arg-type]
 
 
-def _bargain(drafts: Drafts, requests: Iterable[tuple[int, Prospect]], busy_s: float) -> int | None:
+def _cheapest_probe(drafts: Drafts, requests: Iterable[tuple[int, Prospect]], busy_s: float) -> int | None:
     """The request on which a probe tests the most tokens for its cost, if so much of the target's time pays for it."""
-    bargains = []
+    probes = []
     for index, request in requests:
         rows, tokens = min(request.generated, request.length - request.seen, PROBE_TOKENS), request.length
         if request.automatic and rows >= LEAST_PROBE_TOKENS:
             work = Work(tokens - request.seen, rows, request.seen, (tokens**2 - request.seen**2) // 2)
             cost_s = drafts.cost.pass_s(work) + HostCost().message_s
-            bargains.append((cost_s / rows, cost_s, index))
+            probes.append((cost_s / rows, cost_s, index))
     share = _PROBE_SHARE if drafts.shares_device else _IDLE_PROBE_SHARE
-    return min(bargains)[2] if bargains and min(bargains)[1] <= share * busy_s else None
+    return min(probes)[2] if probes and min(probes)[1] <= share * busy_s else None
 
 
 def _towards(value: float, seen: float) -> float:

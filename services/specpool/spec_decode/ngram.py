@@ -79,7 +79,7 @@ class Index:
 
 
 class Answers:
-    """The latest answers that a worker has finished, up to a number of tokens. No tenant sees another's."""
+    """The latest answers that a worker has finished, up to a number of tokens. Each is kept under its salt."""
 
     def __init__(self, most_tokens: int) -> None:
         self.tokens = 0
@@ -87,36 +87,36 @@ class Answers:
         self._answers: deque[tuple[bytes, list[int]]] = deque()
         self._latest: dict[tuple[bytes | int, ...], tuple[list[int], int]] = {}
 
-    def add(self, tenant: bytes, text: list[int], prompt_length: int) -> None:
+    def add(self, salt: bytes, text: list[int], prompt_length: int) -> None:
         """Keeps just enough of the prompt's end to find the answer's beginning."""
         answer = text[max(prompt_length - max(_KEY_LENGTHS), len(text) - self._most_tokens, 0) :]
         if not answer:
             return
-        self._answers.append((tenant, answer))
+        self._answers.append((salt, answer))
         self.tokens += len(answer)
-        for key, end in _keys(tenant, answer):
+        for key, end in _keys(salt, answer):
             self._latest[key] = (answer, end)
         while self.tokens > self._most_tokens:
             self._forget(*self._answers.popleft())
 
-    def find(self, tenant: bytes, suffix: list[int], least: int) -> Match | None:
+    def find(self, salt: bytes, suffix: list[int], least: int) -> Match | None:
         for length in _KEY_LENGTHS:
-            if found := self._latest.get((tenant, *suffix[-length:])):
+            if found := self._latest.get((salt, *suffix[-length:])):
                 shared = _shared_suffix(suffix, *found, min(length, len(suffix)))
                 return Match(shared, *found) if shared >= least else None
             if length <= least:
                 break
         return None
 
-    def _forget(self, tenant: bytes, answer: list[int]) -> None:
+    def _forget(self, salt: bytes, answer: list[int]) -> None:
         self.tokens -= len(answer)
-        for key, _ in _keys(tenant, answer):
+        for key, _ in _keys(salt, answer):
             if self._latest.get(key, (None,))[0] is answer:
                 del self._latest[key]
 
 
-def _keys(tenant: bytes, answer: list[int]) -> Iterable[tuple[tuple[bytes | int, ...], int]]:
-    return (((tenant, *answer[end - size : end]), end) for size in _KEY_LENGTHS for end in range(size, len(answer)))
+def _keys(salt: bytes, answer: list[int]) -> Iterable[tuple[tuple[bytes | int, ...], int]]:
+    return (((salt, *answer[end - size : end]), end) for size in _KEY_LENGTHS for end in range(size, len(answer)))
 
 
 def _shared_suffix(suffix: Sequence[int], text: Sequence[int], end: int, known: int) -> int:

@@ -8,7 +8,7 @@ from typing import Protocol
 from specpool.core.draft import DraftCore
 from specpool.core.learning.lineup import BASE, PARTS, Lineup, number_of
 from specpool.core.learning.sample import gets_versions, teaches
-from specpool.core.learning.trial import Outcome, Trial
+from specpool.core.learning.trial import Evidence, Trial
 from specpool.core.node import Clock, Loss
 from specpool.core.observer import Observer
 from specpool.core.request import DraftRequest
@@ -96,8 +96,10 @@ class LearningDraftCore(DraftCore):
 
     def _received(self, peer: str, envelope: Envelope) -> None:
         super()._received(peer, envelope)
-        if envelope.HasField("is_serving"):
-            (self._serving.add if envelope.is_serving else self._serving.discard)(peer)
+        if envelope.is_serving:
+            self._serving.add(peer)
+        elif envelope.HasField("is_serving"):
+            self._serving.discard(peer)
         for answer in envelope.answers:
             if answer.number > self._taught.get(peer, 0):  # it may have asked twice
                 self._taught[peer] = answer.number
@@ -144,6 +146,6 @@ class LearningDraftCore(DraftCore):
     def _free(self, request: DraftRequest) -> None:
         super()._free(request)
         if (stay := self._stays.pop(request.id)).part:
-            self.trial.add(Outcome(stay.version, stay.right, stay.tested))
+            self.trial.add(Evidence(stay.version, stay.right, stay.tested))
             self._parts[stay.part].right_tokens += stay.right
             self._parts[stay.part].tested_tokens += stay.tested

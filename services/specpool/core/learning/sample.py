@@ -45,9 +45,8 @@ class Sample:
     def after(self, number: int) -> Iterator[KeptAnswer]:
         """As many as one envelope should carry."""
         skipped, room = max(number - self._dropped, 0), _PIECE_TOKENS
-        for own, (prompt_length, tokens) in enumerate(
-            islice(self._answers, skipped, None), self._dropped + skipped + 1
-        ):
+        first = self._dropped + skipped + 1
+        for own, (prompt_length, tokens) in enumerate(islice(self._answers, skipped, None), first):
             if (room := room - len(tokens)) < 0:
                 return
             yield KeptAnswer(number=own, prompt_length=prompt_length, token_ids=tokens)

@@ -15,8 +15,8 @@ _LEAST_GAIN = 0.005
 _MARGIN = 3.0
 
 
-class Outcome(NamedTuple):
-    """Of one request."""
+class Evidence(NamedTuple):
+    """How one request's draft tokens have fared."""
 
     version: str
     right: int
@@ -28,19 +28,19 @@ class _Comparison:
 
     def __init__(self, rival: str, promoted: str) -> None:
         self.pair = rival, promoted
-        self._outcomes = deque[Outcome](maxlen=_WINDOW_REQUESTS)
+        self._window = deque[Evidence](maxlen=_WINDOW_REQUESTS)
 
     @property
     def is_full(self) -> bool:
-        return len(self._outcomes) == _WINDOW_REQUESTS
+        return len(self._window) == _WINDOW_REQUESTS
 
-    def add(self, outcome: Outcome) -> None:
-        if outcome.version in self.pair:
-            self._outcomes.append(outcome)
+    def add(self, evidence: Evidence) -> None:
+        if evidence.version in self.pair:
+            self._window.append(evidence)
 
     def lead(self) -> tuple[float, float]:
         """The least and the most by which the rival's acceptance may be above the promoted version's."""
-        sides = [[each for each in self._outcomes if each.version == version] for version in self.pair]
+        sides = [[each for each in self._window if each.version == version] for version in self.pair]
         if (fewest := min(map(len, sides))) < _LEAST_REQUESTS:
             return -1.0, 1.0
         (rival, rival_variance), (promoted, promoted_variance) = map(_acceptance, sides)
@@ -49,11 +49,11 @@ class _Comparison:
         return rival - promoted - error, rival - promoted + error
 
 
-def _acceptance(outcomes: Sequence[Outcome]) -> tuple[float, float]:
+def _acceptance(requests: Sequence[Evidence]) -> tuple[float, float]:
     """With its variance. A request's tokens are right or wrong together, so each request is one observation."""
-    right, tested = sum(each.right for each in outcomes), sum(each.tested for each in outcomes)
-    share, count = right / tested, len(outcomes)
-    between = sum((each.right - share * each.tested) ** 2 for each in outcomes) / tested**2 * count / (count - 1)
+    right, tested = sum(each.right for each in requests), sum(each.tested for each in requests)
+    share, count = right / tested, len(requests)
+    between = sum((each.right - share * each.tested) ** 2 for each in requests) / tested**2 * count / (count - 1)
     smoothed = (right + 1) / (tested + 2)  # a few requests may agree by luck, and are then no surer than their tokens
     return share, max(between, smoothed * (1 - smoothed) / tested)
 
@@ -78,9 +78,9 @@ class Trial:
             return "candidate"
         return "previous" if self.lineup.promoted and lot >= 1 - _PREVIOUS_SHARE else "promoted"
 
-    def add(self, outcome: Outcome) -> None:
-        for comparison in {self._candidate, self._previous} if outcome.tested else ():
-            comparison.add(outcome)
+    def add(self, evidence: Evidence) -> None:
+        for comparison in {self._candidate, self._previous} if evidence.tested else ():
+            comparison.add(evidence)
 
     def verdict(self) -> Lineup:
         """What the lineup should be."""
