@@ -7,10 +7,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from filelock import FileLock
-
 from specpool.errors import StartupError
-from specpool.host.cache import cache_folder
+from specpool.host.cache import cache_folder, locked
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +28,7 @@ def find_server() -> str:
 def fetch_valkey() -> Path:
     folder = cache_folder("valkey")
     program, complete = folder / "env/bin/valkey-server", folder / "complete"
-    with FileLock(folder / "lock", timeout=_FETCH_TIMEOUT_S):
+    with locked(folder / "lock", 2 * _FETCH_TIMEOUT_S):  # which outlasts another process's fetch
         if not (complete.exists() and program.exists()):
             logger.info("fetching Valkey, a Redis server, from conda-forge into %s", folder)
             try:
