@@ -120,6 +120,14 @@ def test_a_call_that_is_cut_short_keeps_its_whole_arguments():
     assert message["stop_reason"] == "max_tokens"
 
 
+@pytest.mark.parametrize("ending", ["}", ', "c": "cu'], ids=["whole", "cut short"])
+def test_a_number_too_large_for_a_float_leaves_a_message_json(ending):
+    call = ToolCall(id="1", name="f", arguments='{"a": -1e999, "b": 0.5' + ending)
+    answer = GenerateResponse(tool_calls=[call], summary=Summary(finish_reason=FINISH_REASON_LENGTH))
+    message = json.loads(MessageWriter(MessageOptions([], shows_thinking=False), "id", "model").whole([answer]))
+    assert message["content"][0]["input"] == {"a": "-Infinity", "b": 0.5}
+
+
 @pytest.fixture(scope="module")
 def thinker(tiny, redis_server, tmp_path_factory):
     """It reasons, is slow, and has two tenants."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from dataclasses import dataclass
 
 from pydantic_core import from_json
@@ -104,9 +105,17 @@ def _content(block: Block) -> Json:
 
 
 def _input(arguments: str) -> object:
-    """Of a call that is cut short, the arguments that are whole, as a client would make them of the stream."""
+    """A call that is cut short keeps the arguments that are whole, as a client would make them of the stream.
+
+    A reply has to stay JSON, which has neither NaN nor infinity, so those become strings.
+    """
     with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(arguments, parse_constant=str)  # a reply has to stay JSON, which has no NaN
+        return json.loads(arguments, parse_constant=str, parse_float=_finite)
     with contextlib.suppress(ValueError):
-        return from_json(arguments, allow_inf_nan=False, allow_partial=True, cache_strings=False)
+        whole = from_json(arguments, allow_inf_nan=False, allow_partial=True, cache_strings=False)
+        return json.loads(json.dumps(whole), parse_constant=str)
     return {}
+
+
+def _finite(number: str) -> float | str:
+    return value if math.isfinite(value := float(number)) else json.dumps(value)
