@@ -250,7 +250,8 @@ def test_bad_metadata_is_refused_by_name_before_anything_is_sent(ask, metadata, 
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("max_retries", -1), ("max_retries", None), ("timeout_s", "5"), ("timeout_s", math.nan)]
+    ("name", "value"),
+    [("max_retries", -1), ("max_retries", None), ("timeout_s", "5"), ("timeout_s", math.nan), ("resume_s", None)],
 )
 def test_bad_settings_are_named(name, value):
     for kind in (specpool.Client, specpool.AsyncClient):

@@ -31,7 +31,9 @@ class ClientSettings:
     resume_s: float
 
     def __post_init__(self) -> None:
-        _check_timeout(self.timeout_s)
+        if self.timeout_s is not None:
+            _check_seconds("timeout_s", self.timeout_s)
+        _check_seconds("resume_s", self.resume_s)
         if not isinstance(self.max_retries, int) or self.max_retries < 0:
             raise InvalidRequestError(f"max_retries is a count from 0, not {self.max_retries!r:.80}", "max_retries")
 
@@ -46,7 +48,8 @@ class Attempts:
         usual_timeout_s: float = math.inf,
     ) -> None:
         """`timeout_s` and `metadata` are the call's own. `usual_timeout_s` holds if the client has none either."""
-        _check_timeout(timeout_s)
+        if timeout_s is not None:
+            _check_seconds("timeout_s", timeout_s)
         own = merged(settings.metadata, metadata)
         # With an id from the start, a request has one name on every gateway, and has it even if none answers.
         self.request_id = str(own.setdefault(REQUEST_ID_KEY, secrets.token_hex(12)))
@@ -63,7 +66,7 @@ class Attempts:
         return max(self._deadline_s - time.monotonic(), 0)
 
     def options(self) -> dict[str, Any]:
-        """For a stub's method."""
+        """The keyword arguments for a stub's method."""
         left_s = self.left_s
         return {"timeout": left_s if left_s < _ENDLESS_S else None, "metadata": self._metadata}
 
@@ -100,10 +103,10 @@ def pushback_s(error: RpcError) -> float:
 
 
 def jittered(least_s: float) -> float:
-    """So that callers who were refused together do not come back together."""
+    """A random pause, so that callers who were refused together do not come back together."""
     return least_s * random.uniform(1, 1 + _JITTER)
 
 
-def _check_timeout(timeout_s: object) -> None:
-    if timeout_s is not None and (not isinstance(timeout_s, Real) or math.isnan(timeout_s)):
-        raise InvalidRequestError(f"timeout_s is a number of seconds, not {timeout_s!r:.80}", "timeout_s")
+def _check_seconds(name: str, seconds: object) -> None:
+    if not isinstance(seconds, Real) or math.isnan(seconds):
+        raise InvalidRequestError(f"{name} is a number of seconds, not {seconds!r:.80}", name)
