@@ -35,7 +35,7 @@ class BlockWriter(Writer):
 
     def __init__(self, *, shows_reasoning: bool) -> None:
         self._blocks: list[Block] = []
-        self._summary = Summary()  # until now
+        self._summary = Summary()  # the latest
         self._shows_reasoning = shows_reasoning
         self._has_called = self._has_begun = False
         # A response does not say where its text lies among its calls, so whatever follows a call waits for the end.
@@ -107,7 +107,7 @@ class BlockWriter(Writer):
 
     @abstractmethod
     def _grown(self, block: Block) -> str:
-        """By its last piece."""
+        """The event for the block's last piece."""
 
     @abstractmethod
     def _closed(self, block: Block) -> str: ...

@@ -65,7 +65,7 @@ class CountTokensBody(TranslatedBody):
         for message in messages.each():
             if (role := message["role"].need(str)) not in _BLOCKS:
                 message["role"].unsupported(f"the roles are {', '.join(_BLOCKS)}")
-            for block in message["content"].parts("text"):
+            for block in message["content"].parts():
                 _add(turns, role, block)
         if len(turns) == before:
             messages.refuse("expected one or more messages with content")
@@ -144,7 +144,7 @@ def _add(turns: Turns, role: str, block: Entry) -> None:
 
 def _texts(content: Entry) -> list[str]:
     texts = []
-    for block in content.parts("text"):
+    for block in content.parts():
         if block["type"].need(str) != "text":
             block["type"].unsupported("only text is")
         texts.append(block["text"].need(str))

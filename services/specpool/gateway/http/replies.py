@@ -81,7 +81,7 @@ class Reply(ABC):
         return self._head | {"object": self.chunk_object, "choices": [], "usage": self.usage()}
 
     def usage(self) -> Json:
-        """So far. A prompt counts once, however many answers it has."""
+        """The usage so far. A prompt counts once, however many answers it has."""
         prompts = {index // self._n: summary for index, summary in sorted(self._summaries.items(), reverse=True)}
         prompt, cached = (
             sum(getattr(s, name) for s in prompts.values()) for name in ("prompt_tokens", "cached_tokens")
@@ -255,7 +255,7 @@ def error_body(error: SpecpoolError, http_status: int | None = None) -> Json:
 
 
 def _reasoning(response: GenerateResponse) -> Json:
-    """Clients know it under either name."""
+    """Some clients read the one name, and some the other."""
     return dict.fromkeys(("reasoning", "reasoning_content"), response.reasoning) if response.reasoning else {}
 
 

@@ -75,7 +75,7 @@ class _ResponseFormat(_Strict):
 
 
 class _StructuredOutputs(_Strict):
-    """As vLLM takes them."""
+    """vLLM's `structured_outputs`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -86,11 +86,11 @@ class _StructuredOutputs(_Strict):
     grammar: str | None = None
 
     def shapes(self) -> list[tuple[str, Any]]:
-        _refuse(self.model_extra, "structured_outputs.")
+        _refuse_unknown(self.model_extra, "structured_outputs.")
         return [(name, getattr(self, name)) for name in type(self).model_fields]
 
 
-def _refuse(unknown: Json | None, within: str = "") -> None:
+def _refuse_unknown(unknown: Json | None, within: str = "") -> None:
     for name, value in (unknown or {}).items():
         if value is not None and name not in _HARMLESS and value not in _NEUTRAL.get(name, ()):
             message = f"the parameter {within + name!r:.80} is not supported"
@@ -104,14 +104,11 @@ class Body(_Strict):
 
     model: str | None = None
 
-    def _refuse_the_unknown(self) -> None:
-        _refuse(self.model_extra)
-
     def _options(self, names: Any) -> Json:
         """Those of the SDK's options that have a value."""
-        self._refuse_the_unknown()
+        _refuse_unknown(self.model_extra)
         given = {name: value for name in _shared(type(self), names) if (value := getattr(self, name)) is not None}
-        return forgiving(given)
+        return _forgiving(given)
 
 
 class _Conversation(Body):
@@ -261,12 +258,12 @@ class DetokenizeBody(Body):
     tokens: list[Any]
 
     def request(self) -> DetokenizeRequest:
-        self._refuse_the_unknown()
+        _refuse_unknown(self.model_extra)
         return requests.detokenize_request(self.model or "", self.tokens)
 
 
-def forgiving(options: Json) -> Json:
-    """The SDK's options, for values that it takes for mistakes and that other servers accept."""
+def _forgiving(options: Json) -> Json:
+    """Replaces the values that other servers accept and that the SDK would refuse."""
     if options.get("top_p") == 0:
         options = options | {"top_p": _LEAST_TOP_P}
     if isinstance(stops := options.get("stop"), str | list):
@@ -275,7 +272,7 @@ def forgiving(options: Json) -> Json:
 
 
 def _clamped(bias: Any) -> Any:
-    """As vLLM does. What is no number is left for the builder to refuse."""
+    """Clamps a bias as vLLM does. What is no number is left for the builder to refuse."""
     return (100 if bias > 0 else -100) if isinstance(bias, int | float) and abs(bias) > 100 else bias
 
 
@@ -288,8 +285,12 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def parse(kind: type[AnyBody], raw: bytes) -> AnyBody:
+    return validate(kind, read_json(raw, "the body", is_body=True))
+
+
+def validate(kind: type[AnyBody], value: object) -> AnyBody:
     try:
-        return kind.model_validate(read_json(raw, "the body", is_body=True))
+        return kind.model_validate(value)
     except ValidationError as error:
         # Of a union's complaints, the deepest is about the form that the caller meant.
         problem = max(error.errors(include_input=False)[:20], key=lambda entry: len(entry["loc"]))

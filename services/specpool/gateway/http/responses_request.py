@@ -72,15 +72,14 @@ class ResponsesBody(TranslatedBody):
 
     def _as_chat(self) -> Json:
         self._refuse_what_is_missing_here()
-        form = self._format()
+        if (form := self._format())["type"] == "json_schema":
+            form = schema_format(Entry(form, "text.format"), is_strict=form.get("strict") is True)
         return {
             "messages": [turn.message() for turn in self._turns()],
             "tools": self._tools(),
             "tool_choice": self._tool_choice(),
             "parallel_tool_calls": self.parallel_tool_calls,
-            "response_format": schema_format(Entry(form, "text.format"), is_strict=form.get("strict") is True)
-            if form["type"] == "json_schema"
-            else form,
+            "response_format": form,
             "reasoning_effort": self._effort(),
             "verbosity": Entry(self.text or {}, "text")["verbosity"].get(str),
         }
@@ -174,7 +173,7 @@ class ResponsesBody(TranslatedBody):
 
 def _texts(content: Entry, *, or_none: bool = False) -> list[str]:
     texts = []
-    for part in () if or_none and content.value is None else content.parts("text"):
+    for part in () if or_none and content.value is None else content.parts():
         if (kind := part["type"].need(str)) not in _TEXT_KEYS:
             part["type"].unsupported("only text is")
         texts.append(part[_TEXT_KEYS[kind]].need(str))

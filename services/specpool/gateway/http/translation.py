@@ -1,6 +1,5 @@
 """What Responses and Messages share in reading a body: each is written anew as a chat, which makes the request."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 from specpool.client.requests import check_count
 from specpool.errors import InvalidRequestError
-from specpool.gateway.http.requests import Body, ChatBody, Json, parse
+from specpool.gateway.http.requests import Body, ChatBody, Json, validate
 from specpool.limits import MAX_MESSAGES
 
 Value = TypeVar("Value")
@@ -43,10 +42,10 @@ class Entry:
         check_count(self.path, len(values := self.get(list) or []), most)
         return (Entry(value, f"{self.path}.{index}") for index, value in enumerate(values))
 
-    def parts(self, text_type: str) -> Iterator["Entry"]:
-        """Of content, where a string stands for one part of text."""
+    def parts(self) -> Iterator["Entry"]:
+        """The parts of a message's content. A string stands for one part of text."""
         if isinstance(self.value, str):
-            return iter([Entry({"type": text_type, "text": self.value}, self.path)])
+            return iter([Entry({"type": "text", "text": self.value}, self.path)])
         if not isinstance(self.value, list):
             self.refuse("expected a string or a list")
         return self.each()
@@ -90,7 +89,7 @@ class TranslatedBody(Body):
     top_p: float | None = None
 
     def chat(self) -> ChatBody:
-        """Without the limit on the answer's length, which in these APIs may be more than the context has room for."""
+        """Leaves out the limit on the answer's length, which in these APIs may exceed the room in the context."""
         given = {name: value for name, value in (self.model_extra or {}).items() if value is not None}
         own = {name: value for name, value in self._as_chat().items() if value is not None}
         for name in given:
@@ -98,14 +97,14 @@ class TranslatedBody(Body):
                 raise InvalidRequestError(f"the parameter {name!r:.80} is not supported", name[:80])
         shared = {name: getattr(self, name) for name in ("model", "temperature", "top_p")}
         extensions = {name: given[name] for name in EXTENSIONS if name in given}
-        return parse(ChatBody, json.dumps(shared | extensions | own).encode())
+        return validate(ChatBody, shared | extensions | own)
 
     @abstractmethod
     def _as_chat(self) -> Json: ...
 
 
 def function_tool(tool: Entry, schema_key: str) -> Json:
-    """In the order of a chat's keys, since templates print them."""
+    """The keys are in the order that a chat's tool has them, since templates print them."""
     if not (name := tool["name"].need(str)):
         tool["name"].refuse("a tool needs a name")
     function: dict[str, Any] = {"name": name, "description": tool["description"].get(str)}
