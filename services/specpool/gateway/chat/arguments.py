@@ -14,8 +14,8 @@ _BARE_KEY = re.compile(r'(?<=[{,])\s*+([^{}\[\],:"]++):')
 _PYTHON_QUOTES = ('"""', "'''", '"', "'")
 
 
-def read_json(cursor: Cursor, write: Write, depth: int = 0) -> Reading[None]:
-    """To the end of an object, or of the one that `depth` says is open, or else to a marker. It commits nothing."""
+def copy_json(cursor: Cursor, write: Write, depth: int = 0) -> Reading[None]:
+    """Writes to the end of an object, or of the one that `depth` says is open, or to a marker. It commits nothing."""
     in_string = is_escaped = False
     while (yield from cursor.peek()):
         start, is_over = cursor.at, False

@@ -193,7 +193,7 @@ class Conversation:
         return replace(self, messages=messages).with_text_apart_from_calls()
 
     def with_calls_in_text(self, form: CallFormat) -> "Conversation":
-        """As the model would have written them."""
+        """Writes the calls as the model would have."""
 
         def write(message: Json) -> list[Json]:
             calls = [
@@ -205,7 +205,7 @@ class Conversation:
         return self._each(write)
 
     def with_results_in_order(self) -> "Conversation":
-        """Without their ids, only their order tells which calls they answer."""
+        """If a template leaves out the results' ids, only their order tells which calls they answer."""
         messages: list[Json] = []
         places: dict[str, int] = {}
         for is_result, group in self._runs_of_results():

@@ -43,7 +43,7 @@ class Parameter:
         return not self.types or "string" in self.types
 
     def from_text(self, text: str) -> str:
-        """Nothing round it says whether it is a string."""
+        """For a value with nothing round it to say whether it is a string."""
         if self.texts:
             return "null" if "null" in self.types and text in ("null", "None") else dumps(text)
         value = _value(text)
@@ -55,7 +55,7 @@ class Parameter:
         return dumps(text) if self.takes_strings else self.from_text(text)
 
     def from_literal(self, source: str) -> str:
-        """A string would be in quotes."""
+        """For a value that would be in quotes if it were a string."""
         value = _value(source)
         if isinstance(value, str):
             return self.from_string(value)
@@ -63,7 +63,7 @@ class Parameter:
 
 
 def object_schema(root: Json) -> Json:
-    """The one with the properties, as against one that only refers to it."""
+    """The schema that has the properties: the root, or the one that the root only refers to."""
     is_reference = "$ref" in root and "properties" not in root
     return target if is_reference and isinstance(target := target_of(root, root["$ref"]), dict) else root
 
@@ -150,7 +150,7 @@ class _JsonWords(ast.NodeTransformer):
 
 
 def _value(source: str) -> Any:
-    """Of JSON, or of a Python literal that JSON can hold. Nothing is run."""
+    """The value of JSON, or of a Python literal that JSON can hold. Nothing is run."""
     for read in (json.loads, lambda text: ast.literal_eval(_JsonWords().visit(ast.parse(text, mode="eval")))):
         try:
             return json.loads(json.dumps(read(source.strip()), allow_nan=False))

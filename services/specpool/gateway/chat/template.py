@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import jinja2
 
@@ -24,8 +24,8 @@ from specpool.gateway.chat.formats import (
     call_format_of,
     thought_format_of,
 )
-from specpool.gateway.chat.tool_calls import short_id
-from specpool.gateway.documents import read_json, read_object
+from specpool.gateway.chat.messages import THOUGHT, template_message, template_tool
+from specpool.gateway.documents import read_object
 from specpool.limits import MAX_GRAMMAR_BYTES, MAX_MESSAGES, MAX_TOOLS
 from specpool.models.tokenizer import Tokenizer
 from specpool.v1.gateway_pb2 import TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED, Chat, ChatMessage, Tool, ToolCall
@@ -34,10 +34,7 @@ Thinking = Literal["begun", "may", "no"]
 Render = Callable[[Conversation], str]
 
 _TAIL_TOKENS = 12
-_THOUGHT = "reasoning_content"
 _MOST_REPEATED_BYTES = 1 << 25  # a template may write a variable once for every message
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_TOOL_KEYS = ("type", "function", "name", "description", "parameters", "strict")
 _NO_PARAMETERS = '{"type": "object", "properties": {}}'
 
 
@@ -88,7 +85,8 @@ class ChatTemplate:
         """`check_length` is given the prompt's characters, before they cost the time to tokenize them."""
         marks = Marks(self._controls)
         may_call = bool(offered_tools(chat))
-        tools = [_tool(tool, marks) for tool in chat.tools]  # called or not, so that the prompt stays in the cache
+        # Tools that may not be called are shown too, so that the prompt stays in the cache.
+        tools = [template_tool(tool, marks) for tool in chat.tools]
         source = self._for_tools if tools else self._plain
         self._check(chat, source, may_call=may_call)
         variables = read_object(chat.template_kwargs, "chat_template_kwargs") if chat.template_kwargs else {}
@@ -103,7 +101,7 @@ class ChatTemplate:
         def render(conversation: Conversation, variables: Json) -> str:
             options = {"add_generation_prompt": opens, "continue_final_message": continues}
             messages, field = conversation.template_messages, self.thought_format.field
-            messages = [each | {field: each[_THOUGHT]} if _THOUGHT in each else each for each in messages]
+            messages = [each | {field: each[THOUGHT]} if THOUGHT in each else each for each in messages]
             return self._tokenizer.render(source.text, messages, variables, tools=conversation.tools or None, **options)
 
         marked_variables = {name: marks.put(value) for name, value in variables.items()}
@@ -114,7 +112,9 @@ class ChatTemplate:
             return render(Conversation(*marks.remove([conversation.template_messages, conversation.tools])), variables)
 
         # The marks go in first, so that the markers that `_in_full` writes round a call count as the template's.
-        given = Conversation.of([_message(message, marks, self.call_format) for message in chat.messages], tools)
+        given = Conversation.of(
+            [template_message(message, marks, self.call_format) for message in chat.messages], tools
+        )
         if documents:
             given = given.with_documents_in_text(marks.put(documents))
         conversation = self._in_full(given, source, render_unmarked)
@@ -208,13 +208,13 @@ class ChatTemplate:
     def _takes_results_for_users(self) -> bool:
         """A model cannot tell such a result from a new question, and calls its tools again."""
         marks, call = Marks(self._controls), ToolCall(id="call", name="time", arguments="{}")
-        tools = [_tool(Tool(name="time", description="Tells the time", parameters=_NO_PARAMETERS), marks)]
+        tools = [template_tool(Tool(name="time", description="Tells the time", parameters=_NO_PARAMETERS), marks)]
         said = [
             ChatMessage(role="user", content="Is it late?"),
             ChatMessage(role="assistant", tool_calls=[call]),
             ChatMessage(role="tool", content="noon", tool_call_id=call.id),
         ]
-        sample = Conversation.of([_message(each, marks, self.call_format) for each in said], tools)
+        sample = Conversation.of([template_message(each, marks, self.call_format) for each in said], tools)
         options = {"tools": tools, "add_generation_prompt": True, "continue_final_message": False}
         try:
             as_result, as_question = (
@@ -259,7 +259,7 @@ def _with_reasoning_once(conversation: Conversation, form: ThoughtFormat, render
 
 
 def offered_tools(chat: Chat) -> list[Tool]:
-    """Those that the model may call."""
+    """Checks a chat's tools, and returns those that the model may call."""
     check_count("tools", len(chat.tools), MAX_TOOLS)
     if sum(tool.ByteSize() for tool in chat.tools) > MAX_GRAMMAR_BYTES:
         raise InvalidRequestError(f"tools take at most {MAX_GRAMMAR_BYTES} bytes", "tools")
@@ -271,53 +271,3 @@ def offered_tools(chat: Chat) -> list[Tool]:
     if chat.tool_choice == TOOL_CHOICE_REQUIRED and not names:
         raise InvalidRequestError("tool_choice is required, and there are no tools", "tool_choice")
     return [] if chat.tool_choice == TOOL_CHOICE_NONE and not chat.required_tool else list(chat.tools)
-
-
-def _tool(tool: Tool, marks: Marks) -> Json:
-    """As its caller wrote it."""
-    outline = read_object(tool.outline, "tools") if tool.outline else {"type": "function", "function": {}}
-    if not isinstance(keys := outline.get("function"), dict):
-        raise InvalidRequestError("a tool's outline needs an object as its function", "tools")
-    function = {key: value for key, value in keys.items() if key != "parameters" or tool.parameters}
-    function["name"] = tool.name
-    if tool.description or "description" in keys:
-        function["description"] = tool.description
-    if tool.parameters:
-        function["parameters"] = read_object(tool.parameters, "tools")
-    if tool.strict:
-        function["strict"] = True
-    return _marked(outline | {"function": None}, marks) | {"function": _marked(function, marks)}
-
-
-def _marked(fields: Json, marks: Marks) -> Json:
-    """OpenAI's own words stay as they are, for templates to look up."""
-    marked = {key if key in _TOOL_KEYS else marks.put(key): marks.put(value) for key, value in fields.items()}
-    return marked | {"type": "function"} if fields.get("type") == "function" else marked
-
-
-def _call(call: ToolCall, marks: Marks, form: CallFormat) -> Json:
-    function = {"name": marks.put(call.name), "arguments": marks.put(_arguments(call.arguments))}
-    call_id = short_id(call.id) if form.has_short_ids else call.id
-    return {"id": marks.put(call_id), "type": "function", "function": function}
-
-
-def _message(message: ChatMessage, marks: Marks, form: CallFormat) -> Json:
-    calls = [_call(call, marks, form) for call in message.tool_calls]
-    role, content = message.role, message.content
-    call_id = short_id(message.tool_call_id) if form.has_short_ids and role == "tool" else message.tool_call_id
-    extras = {"name": message.name, "tool_call_id": call_id, _THOUGHT: message.reasoning}
-    return {
-        "role": role if role in _ROLES else marks.put(role),
-        "content": marks.put_in_answer(content) if role == "assistant" else marks.put(content),
-        **{name: marks.put(value) for name, value in extras.items() if value},
-        **({"tool_calls": calls} if calls else {}),
-    }
-
-
-def _arguments(text: str) -> Any:
-    """Templates want an object. A call that was cut short stays text, so that its conversation can go on."""
-    try:
-        value = read_json(text or "null", "messages")
-    except InvalidRequestError:
-        return text
-    return {} if value is None else value

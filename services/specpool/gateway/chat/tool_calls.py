@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-from specpool.gateway.chat.arguments import PairsReader, read_json
+from specpool.gateway.chat.arguments import PairsReader, copy_json
 from specpool.gateway.chat.cursor import Cursor, Reading, squeezed
 from specpool.gateway.chat.formats import ID, NAME, CallFormat
 from specpool.gateway.chat.markers import TOKEN_TAG, Until, tagged, untagged
@@ -163,10 +163,10 @@ class ToolCalls:
             has_key = yield from cursor.take_any(['", "arguments":', '", "parameters":'])
             if has_key and self._is_name(name, is_marked) and (yield from cursor.sees("{")):
                 yield from self._stream(name)
-                yield from read_json(cursor, lambda _: None, depth=1)
+                yield from copy_json(cursor, lambda _: None, depth=1)
                 return True
         cursor.at, parts = start, list[str]()
-        yield from read_json(cursor, parts.append)
+        yield from copy_json(cursor, parts.append)
         return self._add_whole(loads("".join(parts)), is_marked)
 
     def _stream(self, name: str) -> Reading[None]:
@@ -178,7 +178,7 @@ class ToolCalls:
             yield from PairsReader(cursor, pairs, schema, self._tokens, self._add_arguments).read()
         else:
             yield from cursor.skip_space()
-            yield from read_json(cursor, self._add_arguments)
+            yield from copy_json(cursor, self._add_arguments)
         self.is_broken |= loads("".join(self._arguments)) is None
 
     def _add_whole(self, call: Any, is_marked: bool) -> bool:
