@@ -142,7 +142,7 @@ def resolve(
 
 
 def room_after(prompt_length: int, max_model_len: int) -> int:
-    """For an answer. Refuses a prompt that is empty, or that leaves none."""
+    """The tokens that an answer may have. Refuses a prompt that is empty, or that leaves none."""
     if prompt_length == 0:
         raise InvalidRequestError("the prompt is empty")
     if prompt_length >= max_model_len:
@@ -153,7 +153,7 @@ def room_after(prompt_length: int, max_model_len: int) -> int:
 
 
 def check(params: SamplingParams, vocab_size: int) -> None:
-    """For what one party asks. A request's stop strings and its model's may together be more than the limit."""
+    """Checks a request's own parameters, or a model's defaults. Together they may have more stop strings."""
     _check_for_workers(params, vocab_size)
     check_stops(params.stop)
 

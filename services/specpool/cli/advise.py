@@ -2,14 +2,12 @@
 
 import importlib
 from argparse import Namespace
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from specpool.cli.outputs import Outputs
 from specpool.cli.simulate_subjects import from_measurements, from_profile, is_cpu, named_profile
 from specpool.errors import StartupError
-from specpool.models.profile import Profile
 from specpool_loadgen.advice.adviser import Adviser, Question
 from specpool_loadgen.advice.helm import helm_values
 from specpool_loadgen.advice.measurements import Measurements, read_measurements
@@ -87,7 +85,7 @@ def _subjects(args: Namespace, measurements: Measurements | None) -> list[Subjec
         return subjects
     if args.profile and len(args.profile) != len(measurements.drafts):
         raise StartupError(f"give one --profile for each of the {len(measurements.drafts)} measured drafts, in order")
-    costs: Sequence[Profile | None] = [named_profile(name) for name in args.profile] or [None] * len(
-        measurements.drafts
-    )
+    if not args.profile:
+        return [from_measurements(args, measurements, draft) for draft in measurements.drafts]
+    costs = map(named_profile, args.profile)
     return [from_measurements(args, measurements, *pair) for pair in zip(measurements.drafts, costs, strict=True)]

@@ -1,4 +1,4 @@
-"""The part of `specpool advise` that runs models: the target answers the prompts, and each draft guesses."""
+"""The part of `specpool advise` that runs models: the target answers the prompts, and each draft proposes tokens."""
 
 import itertools
 import logging
@@ -103,7 +103,7 @@ def _given(args: Namespace, *names: str) -> dict[str, str]:
 
 
 def _sample(args: Namespace) -> list[tuple[int, Request]]:
-    """With each one's number in its file. A file is often sorted by task, so its first prompts would not do."""
+    """Requests, each with its number in its file. A file is often sorted by task, so its first ones would not do."""
     if args.prompts:
         every = read_prompts(Path(args.prompts))
     else:

@@ -38,13 +38,13 @@ def schedules(args: Namespace, timeout_s: float = Schedule.timeout_s) -> list[Sc
 
 
 def request_stream(args: Namespace) -> Iterator[Request]:
-    """Endless, for a real server."""
+    """An endless stream, for a real server."""
     return _source(args, "chat")()
 
 
-def request_source(args: Namespace, default_workload: str = "chat") -> Callable[[], Iterator[Request]]:
+def request_source(args: Namespace) -> Callable[[], Iterator[Request]]:
     """For the simulator. Each call starts the same endless stream again."""
-    source = _source(args, default_workload)
+    source = _source(args, "paper")
     return lambda: _never_repeating(source())
 
 

@@ -24,7 +24,7 @@ def client_for(args: Namespace, model: str | None = None, max_retries: int = 0) 
 def generate(args: Namespace) -> None:
     with client_for(args, args.model, MAX_RETRIES) as client:
         prompt = _standard_input() if args.prompt is None else args.prompt
-        _check_whole(_print_answer(_label(client, args), client.generate_stream(prompt, **_options(args))), args)
+        _check_whole(_print_answer(_stats_label(client, args), client.generate_stream(prompt, **_options(args))), args)
 
 
 def chat(args: Namespace) -> None:
@@ -35,7 +35,9 @@ def chat(args: Namespace) -> None:
             if not text.strip():
                 raise InvalidRequestError("the message is empty")
             question = {"role": "user", "content": text}
-            completion = _print_answer(_label(client, args), client.chat_stream([*history, question], **_options(args)))
+            completion = _print_answer(
+                _stats_label(client, args), client.chat_stream([*history, question], **_options(args))
+            )
             _check_whole(completion, args)
             history.extend([question, completion.message])
 
@@ -57,7 +59,7 @@ def _options(args: Namespace) -> dict[str, Any]:
     return options | {"logit_bias": dict(args.logit_bias or ()), "timeout_s": args.timeout}
 
 
-def _label(client: Client, args: Namespace) -> str | None:
+def _stats_label(client: Client, args: Namespace) -> str | None:
     if not args.stats:
         return None
     return "emulated" if any(worker.emulated_slowdown for worker in client.status().workers) else "measured"

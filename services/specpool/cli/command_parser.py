@@ -8,7 +8,7 @@ from specpool.cli.vllm.rewriting import rewrite
 
 
 def take_vllm_flags(parser: ArgumentParser) -> None:
-    """Its `vllm_notes` then say which of them are ignored."""
+    """Lets a command take vLLM's flags. `vllm_notes`, in what it parses, then says which of them are ignored."""
     parser.set_defaults(vllm_notes=())
 
 

@@ -27,7 +27,7 @@ class OutputFile:
         self._writer, self._force = f"{args.command} --{flag}", args.force
         if not _is_writable(path):
             raise StartupError(f"cannot write {path}")
-        if not _is_standard_stream(path) and self._is_anothers():
+        if not _is_standard_stream(path) and self._is_foreign():
             raise StartupError(
                 f"{path} exists, and is not as `specpool {self._writer}` wrote it; "
                 "name another file, or replace it with --force"
@@ -42,7 +42,7 @@ class OutputFile:
                 with self.path.open("ab") as stream:
                     stream.write(content)
                 return
-            if self._is_anothers():
+            if self._is_foreign():
                 spare = self.path.with_name(f"{self.path.stem}.{secrets.token_hex(3)}{self.path.suffix}")
                 _create(spare, content, mode)
                 raise StartupError(f"{self.path} was changed during the run, so the result is in {spare}")
@@ -73,7 +73,7 @@ class OutputFile:
                 real.chmod(mode)
         self.path.write_bytes(content)
 
-    def _is_anothers(self) -> bool:
+    def _is_foreign(self) -> bool:
         """An empty file, a pipe and a device have nothing to lose."""
         if self._force or not (self.path.is_file() and self.path.stat().st_size):
             return False
@@ -90,7 +90,7 @@ class OutputFile:
 
 
 class Outputs:
-    """Those of `bench`, `simulate` and `advise`. Not even --force lets one replace an input, or another output."""
+    """The files of `bench`, `simulate` or `advise`. Not even --force lets one replace an input, or another output."""
 
     def __init__(self, args: Namespace, *flags: str) -> None:
         self._as_json = args.json

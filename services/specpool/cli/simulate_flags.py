@@ -5,7 +5,7 @@ from argparse import ArgumentParser
 from specpool.cli import values
 from specpool.cli.bench_flags import PROMPTS_HELP, WORKLOADS, Add, report_flags, schedule_flags
 
-MOST_WORKERS = 4096
+_MOST_WORKERS = 4096
 
 
 def simulate_flags(parser: ArgumentParser) -> None:
@@ -14,10 +14,10 @@ def simulate_flags(parser: ArgumentParser) -> None:
     source.add_argument("--profile", help="a file from `specpool profile`, or a built-in name such as rtx4090-qwen3")
     source.add_argument("--measurements", metavar="FILE", help="from `advise --save`: real costs, prompts and drafts")
     add("--draft", metavar="MODEL", help="which of the measured drafts (default: the first)")
-    drafts, targets = (values.several(values.whole_number(least, MOST_WORKERS)) for least in (0, 1))
+    drafts, targets = (values.several(values.whole_number(least, _MOST_WORKERS)) for least in (0, 1))
     add("--drafts", type=drafts, metavar="M[,M...]", help="default 1, if the profile has a draft and it is not local")
     add("--targets", type=targets, metavar="N[,N...]", help="default 1; a run for each with each M")
-    budget = values.whole_number(1, MOST_WORKERS)
+    budget = values.whole_number(1, _MOST_WORKERS)
     add("--budget", type=budget, metavar="DEVICES", help="in place of M and N: the planner picks them for each load")
     add("--shared-device", action="store_true", help="all workers take turns on one device, as under `serve` on a CPU")
     add("--local-drafts", action="store_true", help="each target has a draft of its own, as with `target --draft`")

@@ -26,12 +26,12 @@ def named_profile(name: str) -> Profile:
 
 
 def is_cpu(profile: Profile) -> bool:
-    """Going by how `specpool profile` names one."""
+    """Goes by the device's name, in which `specpool profile` gives a CPU's threads."""
     return bool(re.search(r"\d+ threads", profile.device))
 
 
 def from_profile(args: Namespace, name: str) -> Subject:
-    profile, requests = named_profile(name), request_source(args, "paper")
+    profile, requests = named_profile(name), request_source(args)
     if args.acceptance is not None:
         profile = profile.model_copy(update={"acceptance": args.acceptance})
 

@@ -5,6 +5,7 @@ import logging
 from argparse import ArgumentTypeError, Namespace
 from typing import Any, NamedTuple
 
+from specpool.cli.values import json_object
 from specpool.errors import StartupError
 from specpool.limits import MAX_SPECULATION, QUANTIZATIONS
 
@@ -14,14 +15,10 @@ _WITH_MODEL, _LOOKUPS = ("draft_model", "eagle3", "dflash", "dspark"), ("ngram",
 # These tune vLLM's own machinery, or say what the controller works out as it runs.
 _HARMLESS = {
     *("enforce_eager", "moe_backend", "attention_backend", "kv_cache_dtype", "max_model_len", "code_revision"),
-    *(
-        "draft_tensor_parallel_size",
-        "disable_padded_drafter_batch",
-        "disable_eagle_block_drop",
-        "disable_by_batch_size",
-    ),
+    *("draft_tensor_parallel_size", "disable_padded_drafter_batch", "disable_eagle_block_drop"),
     *("use_local_argmax_reduction", "use_heterogeneous_vocab", "prompt_lookup_max", "prompt_lookup_min"),
-    *("num_speculative_tokens_per_batch_size", "enable_adaptive_verification", "draft_sample_method"),
+    *("num_speculative_tokens_per_batch_size", "disable_by_batch_size"),
+    *("enable_adaptive_verification", "draft_sample_method"),
     *("suffix_decoding_max_tree_depth", "suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob"),
 }
 _USUAL = {"rejection_sample_method": "standard", "parallel_drafting": False}
@@ -29,7 +26,7 @@ _TYPES = {"method": str, "model": str, "revision": str, "quantization": str, "nu
 _TYPES["suffix_decoding_max_cached_requests"] = int
 
 
-class Speculation(NamedTuple):
+class VllmSpeculation(NamedTuple):
     draft: str | None
     is_mtp: bool
     most_k: int
@@ -38,14 +35,8 @@ class Speculation(NamedTuple):
     ignored: list[str]
 
 
-def parse(text: str) -> Speculation:
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ArgumentTypeError(f"expected a JSON object, not {text!r:.100}: {error}") from None
-    if not isinstance(fields, dict):
-        raise ArgumentTypeError(f"expected a JSON object, not {text!r:.100}")
-    fields = {name: value for name, value in fields.items() if value is not None}
+def parse(text: str) -> VllmSpeculation:
+    fields = {name: value for name, value in json_object(text).items() if value is not None}
     for name, value in fields.items():
         if name in _USUAL and value != _USUAL[name]:
             raise ArgumentTypeError(f"{name} can only be {json.dumps(_USUAL[name])}")
@@ -58,7 +49,7 @@ def parse(text: str) -> Speculation:
     form = fields.get("quantization")
     ignored = sorted(fields.keys() & {*_HARMLESS, *["quantization"] * (form not in QUANTIZATIONS)})
     keeps_answers = fields.get("suffix_decoding_max_cached_requests") != 0
-    return Speculation(
+    return VllmSpeculation(
         _draft(fields),
         fields.get("method", "").endswith("mtp"),
         min(most_k, MAX_SPECULATION),

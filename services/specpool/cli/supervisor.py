@@ -23,7 +23,8 @@ _REDIS, _REDIS_START_S = "Redis server", 30
 _CHECK_S, _PROGRESS_S = 0.1, 15
 _STOP_GRACE_S = 3.0
 _MOST_FALSE_STARTS = 4  # restarts in a row that never serve
-_MOST_CRASHES, _SOUND_S = 20, 5.0  # and those that serve only briefly, of which one fatal request causes three
+# Restarts in a row that serve for less than _SOUND_S. One fatal request can cause three.
+_MOST_CRASHES, _SOUND_S = 20, 5.0
 _LONGEST_TEMP_PATH = 70  # a Unix socket's whole path must fit in about 100 bytes
 
 

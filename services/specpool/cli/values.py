@@ -53,10 +53,14 @@ def dtype(text: str) -> str:
 
 
 def json_object(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(fields := json.loads(text), dict):
-            return fields
-    raise ArgumentTypeError(f"expected a JSON object, not {text!r:.100}")
+    expected = f"expected a JSON object, not {text!r:.100}"
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"{expected}: {error}") from None
+    if not isinstance(fields, dict):
+        raise ArgumentTypeError(expected)
+    return fields
 
 
 def sampling_defaults(text: str) -> str:

@@ -67,7 +67,7 @@ class Watchdog:
 
 
 def ask_probes(host: str, port: int, timeout_s: float) -> Health | None:
-    """Of a gateway or a worker, at its --metrics-port."""
+    """Asks a gateway or a worker, at its --metrics-port."""
     with contextlib.suppress(OSError, http.client.HTTPException):
         return Health(not _fault(host, port, "/startupz", timeout_s), _fault(host, port, "/livez", timeout_s))
     return None

@@ -27,7 +27,7 @@ _MOST_BYTES, _ENTRY_BYTES = 6 << 10, 32
 
 
 def merged(*layers: Metadata | None) -> dict[str, str | bytes]:
-    """Checked, and with names in lower case. A later layer's entry replaces an earlier one's."""
+    """Checks the entries, and puts their names in lower case. A later layer's entry replaces an earlier one's."""
     entries: dict[str, str | bytes] = {}
     for layer in layers:
         if not isinstance(layer, Mapping | None):

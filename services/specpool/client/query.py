@@ -28,7 +28,7 @@ class Query:
         self._is_silent = False  # whether nothing has come since the last call
 
     def wait_s(self) -> float | None:
-        """Until the next `call`, unless one ends first. None if there is no gateway left to ask."""
+        """The time until the next `call`, unless one ends first. None if there is no gateway left to ask."""
         if not self._unasked:
             return None
         patience_s = self._patience_s * (_SAME_NAME_PATIENCE if self._unasked[0] in self._open.values() else 1)

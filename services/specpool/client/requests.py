@@ -60,8 +60,9 @@ class ChatOptions(_Options, total=False):
 
 _CHAT_ONLY = ChatOptions.__annotations__.keys() - _Options.__annotations__.keys()
 _SHAPES = ("json_schema", "json_object", "regex", "choice", "grammar")
+_COMPOUND = {*_SHAPES, "bad_words", "relax_schema"}
 # Each of these is the request's field of the same name.
-_SCALARS = _Options.__annotations__.keys() - {*SamplingOptions.__annotations__, *_SHAPES, "bad_words", "relax_schema"}
+_SCALARS = _Options.__annotations__.keys() - {*SamplingOptions.__annotations__, *_COMPOUND}
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal", "thinking": "thinking"}
 _TOOL_CHOICES = {"auto": wire.TOOL_CHOICE_AUTO, "none": wire.TOOL_CHOICE_NONE, "required": wire.TOOL_CHOICE_REQUIRED}
 
@@ -107,7 +108,7 @@ def check_count(name: str, count: int, most: int) -> None:
 
 def _request(model: str, options: Mapping[str, Any], *further: str) -> GenerateRequest:
     scalars = _SCALARS | {*further}
-    others = scalars | {*_SHAPES, "bad_words", "relax_schema"}
+    others = scalars | _COMPOUND
     sampling = to_params({name: value for name, value in options.items() if name not in others})
     request = GenerateRequest(model=model, sampling=sampling)
     for name, value in options.items():

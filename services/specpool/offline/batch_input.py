@@ -62,7 +62,7 @@ class BatchInput:
             self.count = sum(1 for _ in self._texts())
 
     def lines(self) -> Iterator[Line]:
-        """From the start. Only one such pass can be under way."""
+        """Reads from the start. Only one such pass can be under way."""
         # A database without a name lives in a temporary file, so the ids take no more memory than its cache.
         with self._reading(), contextlib.closing(sqlite3.connect("")) as ids:
             ids.execute("CREATE TABLE ids (digest BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID")

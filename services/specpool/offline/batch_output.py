@@ -7,6 +7,7 @@ the input line that it answers, so a later run can tell whether the file is its 
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import json
 import os
 import stat
@@ -69,7 +70,7 @@ class BatchOutput:
                 self._count(record)
                 end, line = end + len(record), next(lines, None)
         self._backlog.drop(0, self.written - 1)
-        return _chain(line, lines)
+        return itertools.chain([line], lines) if line else lines
 
     def recall(self, line: Line) -> bool:
         """Whether an earlier run has left this line's result. Call it for each line, in order, before `add`."""
@@ -164,9 +165,3 @@ class BatchOutput:
 def _answers(record: bytes, opening: bytes) -> bool:
     """Whether the pool gave it for this very line. A fault that was found without the pool may lie in another line."""
     return record.startswith(opening) and json.loads(record)["response"] is not None
-
-
-def _chain(first: Line | None, rest: Iterator[Line]) -> Iterator[Line]:
-    if first:
-        yield first
-        yield from rest

@@ -27,7 +27,6 @@ from specpool.offline.batch_output import Outcome
 
 _CONNECT_S, _LISTING_S, _QUIET_S, _KEEPALIVE_S = 10.0, 30.0, 5.0, 60
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND, HTTPStatus.UNPROCESSABLE_ENTITY)
-_BROKEN = (aiohttp.ClientError, OSError)
 
 
 class Address(NamedTuple):
@@ -96,7 +95,7 @@ class HttpPool:
         return Outcome(response, Fault(str(code), str(reply.error.get("message") or reply.cause)))
 
     async def prove_sound(self) -> None:
-        """Has it generate a token for a harmless request."""
+        """Has the pool generate a token for a harmless request, and raises if it cannot."""
         body = json.dumps({"model": self.models[0], "prompt": "Hello", "max_tokens": 1}).encode()
         if fault := (await self.send(Request("/v1/completions", body, self.models[0], False))).fault:
             raise UnavailableError(f"it fails even a harmless request: {fault.message}")
@@ -147,7 +146,7 @@ class HttpPool:
             call = self._session.request(method, url, data=body, headers=self._headers, allow_redirects=False)
             async with call as reply:
                 raw = await reply.read()
-        except _BROKEN as error:
+        except (aiohttp.ClientError, OSError) as error:
             raise UnavailableError(str(error) or type(error).__name__) from None
         self._heard_s, parsed = time.monotonic(), None
         with contextlib.suppress(ValueError, RecursionError):

@@ -212,7 +212,7 @@ def _refuse_a_fork() -> None:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """On a thread of its own, since the caller's may be running one, as in a notebook."""
+    """It runs on a thread of its own, since the caller's may be running one, as in a notebook."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="specpool", daemon=True).start()
     return loop

@@ -102,7 +102,7 @@ def _without_access_flags(flags: Sequence[str]) -> list[str]:
 
 
 def _relay(log: IO[bytes], errors: deque[str]) -> None:
-    """Through `sys.stderr`, which a notebook or a progress bar may have replaced."""
+    """Copies the log to `sys.stderr`, which a notebook or a progress bar may have replaced."""
     is_in_error = False
     with log:
         for line in (raw.decode(errors="replace") for raw in log):

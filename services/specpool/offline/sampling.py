@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Give one."""
+    """Give one of these fields."""
 
     json: Mapping[str, Any] | str | None = None
     json_object: bool | None = None

@@ -60,8 +60,8 @@ class Families:
 
     def _share(self, busy_s: float) -> float:
         with self._lock:
-            now_s, marks = time.monotonic(), self._busy_s
-            while len(marks) > 1 and marks[1][0] <= now_s - _SHARE_WINDOW_S:
-                marks.popleft()
-            marks.append((now_s, busy_s))
-            return min((busy_s - marks[0][1]) / max(now_s - marks[0][0], 1e-3), 1)
+            now_s, samples = time.monotonic(), self._busy_s
+            while len(samples) > 1 and samples[1][0] <= now_s - _SHARE_WINDOW_S:
+                samples.popleft()
+            samples.append((now_s, busy_s))
+            return min((busy_s - samples[0][1]) / max(now_s - samples[0][0], 1e-3), 1)

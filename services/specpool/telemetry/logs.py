@@ -12,7 +12,7 @@ _LIBRARY_LEVEL = logging.WARNING
 
 
 def start_logging(command: str, form: str, level: str) -> None:
-    """`level` is "debug", "info", "warning" or "error". Libraries stay at warnings: below that, they quote requests."""
+    """`level` is for specpool's own loggers. Libraries stay at warnings: below that, they quote requests."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Json(command) if form == "json" else _Text(f"%(asctime)s {command}: %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[handler], level=_LIBRARY_LEVEL)

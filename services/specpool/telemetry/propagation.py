@@ -20,7 +20,7 @@ _QUOTING_LOGGERS = ("opentelemetry.trace.span", "opentelemetry.propagators")
 
 
 class Propagators:
-    """`opentelemetry.propagate` would raise, on import, at a name that it does not know."""
+    """Stands in for `opentelemetry.propagate`, which raises on import at a name that it does not know."""
 
     def __init__(self) -> None:
         installed = {each.name: each for each in entry_points(group=_GROUP)}

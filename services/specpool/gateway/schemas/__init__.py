@@ -13,7 +13,7 @@ _KEPT_SCHEMAS = 64
 
 @functools.lru_cache(_KEPT_SCHEMAS)
 def expression_for(text: str, *, strict: bool) -> str:
-    """In Lark's syntax, or else a SchemaError."""
+    """Returns the schema as an expression in Lark's syntax, or raises a SchemaError."""
     root, compiler = json.loads(text), Compiler(strict=strict)
     check_size(root)
     rewrite(root, compiler)

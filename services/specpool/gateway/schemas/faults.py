@@ -68,7 +68,7 @@ def _is_malformed(use: _Use) -> bool:
 
 
 def _first_to_fail(root: Node, uses: Sequence[_Use], compiler: Compiler) -> _Use | None:
-    """By bisection. None if the schema fails without any of them."""
+    """Bisects for the first use with which the schema fails. None if it fails without any of them."""
 
     def fails_with(count: int) -> bool:
         originals = [(use.node, dict(use.node)) for use in uses[count:]]
