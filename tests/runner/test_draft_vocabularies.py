@@ -85,3 +85,9 @@ def test_a_wrong_list_of_tokens_is_refused_by_its_name(content, tiny, tmp_path):
         (tmp_path / "tokens.json").write_text(content)
     with pytest.raises(StartupError, match=r"tokens\.json"):
         open_draft(str(tiny()), None, trim=tmp_path / "tokens.json")
+
+
+def test_an_empty_token_map_is_refused_by_its_name(tiny, tmp_path):
+    (path := tmp_path / "tokens.pt").touch()  # torch's error for this has no text
+    with pytest.raises(StartupError, match=r"cannot read .*tokens\.pt: \w"):
+        open_draft(str(tiny()), None, trim=path)

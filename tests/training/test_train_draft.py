@@ -216,6 +216,17 @@ def test_the_users_files_are_never_replaced(train, when_told, tmp_path, capsys):
     assert train() == 0
 
 
+def test_what_a_killed_run_was_writing_is_removed(train, when_told, tmp_path):
+    (work := tmp_path / "out/training").mkdir(parents=True)
+    (work / "run.json.0123.partial").write_text("{")
+    when_told("training", 1, kill)
+    with pytest.raises(Killed):
+        train()
+    (work / "checkpoint.safetensors.4567.partial").write_text("half")
+    assert train() == 0
+    assert sorted(path.name for path in work.iterdir()) == ["answers.jsonl", "run.json"]
+
+
 def test_two_runs_cannot_share_a_folder(train, tmp_path, capsys):
     (tmp_path / "out").mkdir()
     fcntl.flock(held := os.open(tmp_path / "out", os.O_RDONLY), fcntl.LOCK_EX)

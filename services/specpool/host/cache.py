@@ -36,14 +36,14 @@ def make_once(path: Path, make: Callable[[Path], object]) -> Path:
     """Unless the file is there, has `make` write it. The lock only saves work: the file is whole without it too."""
     if not path.exists():
         with locked(path.with_name(f"{path.name}.lock"), _MAKING_WAIT_S):
-            _remove_partials(path, written_before_s=time.time() - _ABANDONED_S)
+            remove_partials(path, written_before_s=time.time() - _ABANDONED_S)
             try:
                 if not path.exists():
                     write_whole(path, make, replaces=False)  # on NFS, replacing a file breaks its readers
             except OSError:
                 if not path.exists():  # or another process has finished first, and has removed this one's work
                     raise
-            _remove_partials(path, written_before_s=math.inf)
+            remove_partials(path)
     return path
 
 
@@ -52,12 +52,29 @@ def write_whole(path: Path, write: Callable[[Path], object], *, replaces: bool =
     partial = path.with_name(f"{path.name}.{secrets.token_hex(8)}.partial")  # process ids repeat among containers
     try:
         write(partial)
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())  # or a machine that loses power may leave the name without the content
+        flush_to_disk(partial)
         if replaces or not path.exists():
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Comes before a rename, or a machine that loses power may leave the name without the content."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def partials_of(path: Path) -> list[Path]:
+    """The files that `write_whole` is filling for this one, and those that a killed process has left."""
+    return list(path.parent.glob(f"{glob.escape(path.name)}.*.partial"))
+
+
+def remove_partials(path: Path, written_before_s: float = math.inf) -> None:
+    for partial in partials_of(path):
+        with contextlib.suppress(OSError):  # it has gone, or is another user's
+            if partial.stat().st_mtime < written_before_s:
+                partial.unlink()
 
 
 @contextlib.contextmanager
@@ -74,13 +91,6 @@ def locked(path: Path, wait_s: float, *, is_shared: bool = False) -> Iterator[No
                 except BlockingIOError:
                     time.sleep(0.05)
         yield
-
-
-def _remove_partials(path: Path, written_before_s: float) -> None:
-    for partial in path.parent.glob(f"{glob.escape(path.name)}.*.partial"):
-        with contextlib.suppress(OSError):  # it has gone, or is another user's
-            if partial.stat().st_mtime < written_before_s:
-                partial.unlink()
 
 
 def _users_cache() -> Path:

@@ -87,7 +87,7 @@ class KvReceiver:
             for order in (*group, *queue):
                 order.has_failed = True
             cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else str(error) or "no answer in time"
-            logger.warning("cannot pull KV from %s, so recomputing it: %s", peer, str(cause).splitlines()[0])
+            logger.warning("cannot pull KV from %s, so recomputing it: %s", peer, str(cause).partition("\n")[0])
         finally:
             for order in (*group, *self._queues.pop(peer)):
                 order.done(order)

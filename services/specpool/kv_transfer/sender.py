@@ -15,6 +15,7 @@ from functools import partial
 import grpc
 
 from specpool.core.kv_tiers import Place
+from specpool.host.causes import first_line
 from specpool.host.ports import listen
 from specpool.kv_transfer.links import Links
 from specpool.kv_transfer.turn import TransferTurn
@@ -85,7 +86,7 @@ class KvSender(KvTransferServicer):
             pinned.sent = len(places)
         except (RuntimeError, OSError) as error:
             self._links.drop(peer)
-            logger.warning("dropped the link to %s: %s", peer, str(error).splitlines()[0])
+            logger.warning("dropped the link to %s: %s", peer, first_line(error))
 
     async def _read(self, context: Context) -> PullRequest | None:
         async with asyncio.timeout(self._timeout_s):

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from specpool.errors import StartupError
+from specpool.host.causes import first_line
 from specpool.models import context, families
 from specpool.models.description import FEATURE_BYTES, Description
 from specpool.models.emulated import Emulation, is_emulated, stand_in_folder
@@ -205,7 +206,7 @@ def open_folder(source: str, name: str, folder: Path) -> Checkpoint:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # config classes raise whatever their validators do
-        raise StartupError(f"{source} is not supported: {str(error).splitlines()[0]}") from error
+        raise StartupError(f"{source} is not supported: {first_line(error)}") from error
     checkpoint = Checkpoint(name, folder, config, source=source)
     _check_architecture(checkpoint)
     _check_attention(checkpoint)

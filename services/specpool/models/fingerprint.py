@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from specpool.models.checkpoint import Checkpoint
+from specpool.models.checkpoint import Checkpoint, read_json
+from specpool.models.digests import digest_of
 
 _WINDOW_BYTES, _WINDOWS = 4096, 4  # read from each tensor, since hashing all of a large model takes minutes
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -27,15 +28,15 @@ class Fingerprint:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, file_digests: Sequence[str] = ()) -> "Fingerprint":
-        config = json.loads((checkpoint.folder / "config.json").read_bytes())
+        config = read_json(checkpoint.folder / "config.json")
         config = {name: value for name, value in config.items() if name not in _NOT_THE_MODELS}
         tensors: dict[str, str] = {}
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # a target says what is wrong with them
             tensors = dict(each for path in checkpoint.weight_files() for each in _samples(path))
         hub = re.search(r"/models--([^/]+)/snapshots/([^/]+)$", checkpoint.folder.as_posix())
         repository, revision = (hub[1].lower(), hub[2]) if hub else ("", "")
-        files = _digest(sorted(file_digests)) if file_digests else ""
-        return cls(_digest(config), _digest(tensors) if tensors else "", repository, revision, files)
+        files = digest_of(sorted(file_digests))[:32] if file_digests else ""
+        return cls(digest_of(config)[:32], digest_of(tensors)[:32] if tensors else "", repository, revision, files)
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,3 @@ def _samples(path: Path) -> Iterator[tuple[str, str]]:
                     file.seek(8 + header_bytes + offset)
                     digest.update(file.read(min(_WINDOW_BYTES, end - offset)))
                 yield name, digest.hexdigest()
-
-
-def _digest(facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

@@ -28,6 +28,7 @@ from huggingface_hub.errors import (
 )
 
 from specpool.errors import StartupError
+from specpool.host.causes import first_line
 from specpool.models.head_formats import is_head
 
 logger = logging.getLogger(__name__)
@@ -201,7 +202,7 @@ def _cause(wrapped: Exception) -> str:
     }
     if status:
         return causes.get(status, f"{_hub()} is failing ({status})" if status >= 500 else f"{_hub()} answers {status}")
-    return f"no usable answer from {_hub()} ({(str(error).strip() or type(error).__name__).splitlines()[0]})"
+    return f"no usable answer from {_hub()} ({first_line(error)})"
 
 
 def _root(error: Exception) -> BaseException:

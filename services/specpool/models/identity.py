@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +9,8 @@ from specpool.core.kv_cache import BLOCK_TOKENS
 from specpool.errors import StartupError
 from specpool.host.cache import cache_folder
 from specpool.limits import PROTOCOL
-from specpool.models.checkpoint import Checkpoint
+from specpool.models.checkpoint import Checkpoint, read_json
+from specpool.models.digests import digest_of
 from specpool.models.hub import SHA256
 
 # Raise this with any change to the kernels' arithmetic or to a block's layout.
@@ -20,7 +20,7 @@ _HASHING_THREADS = 4
 
 def checkpoint_digest(checkpoint: Checkpoint) -> str:
     """Covers the config, its rope's stretch, every weight and how a draft uses them, and not where they are stored."""
-    config = json.loads((checkpoint.folder / "config.json").read_bytes())
+    config = read_json(checkpoint.folder / "config.json")
     role = "" if checkpoint.method == "model" else checkpoint.method
     speaker = "" if checkpoint.speaker is checkpoint else (checkpoint.speaker.folder / "config.json").read_text()
     return digest_of(config, file_digests(checkpoint), *filter(None, [checkpoint.stretched_to, role, speaker]))
@@ -63,7 +63,3 @@ def _stamp(path: Path) -> str:
     """Changes with any write to the file, even one that puts its time of modification back."""
     stat = path.stat()
     return digest_of(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-
-
-def digest_of(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

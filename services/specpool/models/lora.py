@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_PEFT_PREFIX = "base_model.model."
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _TEXT_PREFIX = re.compile(r"^((model|language_model)\.)*(?=layers\.)")  # which depends on the class that was trained
 _NOT_TEXT = re.compile(r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|mtp)\.")
@@ -88,21 +88,21 @@ def _open(module: LoraModule, base: Checkpoint, description: Description) -> Ada
     from specpool.models.lora_config import LoraConfig  # a worker without adapters need not import pydantic
 
     folder = _folder(module.path)
-    if not (folder / _CONFIG).exists():
-        raise StartupError(f"{module.path} has no {_CONFIG}, so it is not a PEFT adapter")
-    config = LoraConfig.read(folder / _CONFIG)
+    if not (folder / ADAPTER_CONFIG).exists():
+        raise StartupError(f"{module.path} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter")
+    config = LoraConfig.read(folder / ADAPTER_CONFIG)
     if module.base_model_name != base.name:
         _check_base_name(module.name, module.base_model_name or config.base_model_name_or_path or "", base)
-    if not (folder / _WEIGHTS).exists():
+    if not (folder / ADAPTER_WEIGHTS).exists():
         raise StartupError(
-            f"{module.path} has no {_WEIGHTS}. An adapter_model.bin is not read: save it again with PEFT"
+            f"{module.path} has no {ADAPTER_WEIGHTS}. An adapter_model.bin is not read: save it again with PEFT"
         )
-    return Adapter(module.name, folder / _WEIGHTS, _modules(folder / _WEIGHTS, config, description))
+    return Adapter(module.name, folder / ADAPTER_WEIGHTS, _modules(folder / ADAPTER_WEIGHTS, config, description))
 
 
 def _folder(source: str) -> Path:
     files = remote(source, "adapter")
-    return files.adapter(_CONFIG, _WEIGHTS) if files else Path(source).expanduser().absolute()
+    return files.adapter(ADAPTER_CONFIG, ADAPTER_WEIGHTS) if files else Path(source).expanduser().absolute()
 
 
 def _check_base_name(adapter: str, trained_on: str, base: Checkpoint) -> None:
@@ -145,7 +145,7 @@ def _pairs(path: Path) -> dict[str, dict[str, Stored]]:
     """A and B, by the module's name in the model that was trained. A vision tower's never run, and are left out."""
     pairs: dict[str, dict[str, Stored]] = {}
     for stored in stored_tensors([path]).values():
-        if _NOT_TEXT.match(name := stored.name.removeprefix(_PEFT_PREFIX)):
+        if _NOT_TEXT.match(name := stored.name.removeprefix(PEFT_PREFIX)):
             continue
         if not (factor := _FACTOR.fullmatch(name)):
             raise StartupError(_unadaptable(name) or f"it holds {name}, which is no lora_A or lora_B weight")

@@ -10,7 +10,6 @@ A version is one listing of the prefix: the names, sizes and ETags of the files 
 
 import contextlib
 import errno
-import hashlib
 import json
 import logging
 import os
@@ -22,6 +21,7 @@ from pathlib import Path
 from specpool.errors import StartupError
 from specpool.host.cache import cache_folder, make_once, write_whole
 from specpool.models.bucket import CHANGED, PART_BYTES, Bucket, BucketError, Object
+from specpool.models.digests import digest_of
 from specpool.models.hub import CONFIG, SMALL_FILES
 from specpool.perf.memory import format_size
 
@@ -67,7 +67,7 @@ class S3Model:
 
     def _open(self, config: str, others: list[str]) -> Path:
         with self._explained(), contextlib.closing(Bucket(self._bucket, self._prefix)) as bucket:
-            root = cache_folder("s3-1") / f"{self._bucket:.63}-{_digest(bucket.endpoint, self._prefix)}"
+            root = cache_folder("s3-1") / f"{self._bucket:.63}-{digest_of(bucket.endpoint, self._prefix)[:32]}"
             earlier = _fallback(root)
             try:
                 snapshot = self._present(bucket, root, config, others)
@@ -85,7 +85,7 @@ class S3Model:
         listing = _listing(bucket)
         if config not in listing:
             raise BucketError(f"{bucket.endpoint} has no {self._prefix}{config} in {self._bucket}; check the prefix")
-        snapshot = root / "versions" / _digest(listing)
+        snapshot = root / "versions" / digest_of(listing)[:32]
         snapshot.mkdir(parents=True, exist_ok=True)
         make_once(snapshot.with_suffix(".json"), lambda path: path.write_text(json.dumps(listing)))
         if missing := _missing(snapshot, listing, [*others, config]):
@@ -94,7 +94,7 @@ class S3Model:
 
     def _add(self, bucket: Bucket, snapshot: Path, listing: dict[str, Object], names: list[str]) -> None:
         (objects := snapshot.parents[1] / "objects").mkdir(exist_ok=True)
-        paths = {name: objects / _digest(name, listing[name]) for name in names}
+        paths = {name: objects / digest_of(name, listing[name])[:32] for name in names}
         for name, path in paths.items():
             if listing[name].size_bytes > PART_BYTES and not path.exists():
                 logger.info("fetching %s of %s (%s)", name, self.name, format_size(listing[name].size_bytes))
@@ -137,7 +137,3 @@ def _cause(error: Exception) -> str:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"the disk that holds {folder} is full; make room, or set SPECPOOL_CACHE_DIR"
     return f"cannot write to {folder} ({error.strerror}); set SPECPOOL_CACHE_DIR"
-
-
-def _digest(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

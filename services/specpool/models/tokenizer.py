@@ -13,6 +13,7 @@ from tokenizers import AddedToken, decoders
 from transformers import AutoTokenizer
 
 from specpool.errors import InvalidRequestError, StartupError
+from specpool.host.causes import first_line
 from specpool.models.checkpoint import Checkpoint
 
 # Byte-level BPE spells printable bytes as themselves, and the others as the characters from U+0100 up.
@@ -35,7 +36,7 @@ class Tokenizer:
             self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False, **mends)
             self.backend = self._tokenizer.backend_tokenizer
         except Exception as error:  # the Rust library raises bare Exception
-            raise StartupError(f"cannot load the tokenizer of {self.name}: {str(error).splitlines()[0]}") from error
+            raise StartupError(f"cannot load the tokenizer of {self.name}: {first_line(error)}") from error
         # Added tokens are left out: relatives such as Qwen2.5 and Qwen3 differ in a few, and still draft well.
         vocabulary = self.backend.get_vocab(with_added_tokens=False)
         if vocabulary.keys() <= self._tokenizer.get_added_vocab().keys():

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save
 
-Weights = dict[str, torch.Tensor]  # by PEFT's names
+from specpool.models.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+Weights = dict[str, torch.Tensor]  # by PEFT's names
 
 
 class TrainedAdapter:
@@ -31,7 +31,7 @@ class TrainedAdapter:
             a = torch.randn(rank, depth, device=device) / math.sqrt(depth)
             b = torch.zeros(outputs, rank, device=device)
             for letter, factor in (("A", a), ("B", b)):
-                self.weights[f"base_model.model.{name}.lora_{letter}.weight"] = factor.requires_grad_()
+                self.weights[f"{PEFT_PREFIX}{name}.lora_{letter}.weight"] = factor.requires_grad_()
             linear.register_forward_hook(partial(_adapted, a, b))
 
     def copy(self) -> Weights:
@@ -47,7 +47,7 @@ class TrainedAdapter:
         folder.mkdir(0o700, exist_ok=True)
         config = json.dumps(self._config | {"target_modules": self._modules}, indent=2).encode()
         try:
-            for name, content in ((_CONFIG, config), (_WEIGHTS, save(self.copy()))):
+            for name, content in ((ADAPTER_CONFIG, config), (ADAPTER_WEIGHTS, save(self.copy()))):
                 with (folder / name).open("wb") as file:
                     file.write(content)
                     file.flush()
@@ -58,7 +58,7 @@ class TrainedAdapter:
 
 
 def read_weights(folder: Path) -> Weights:
-    return {name: each.clone() for name, each in load_file(folder / _WEIGHTS).items()}  # the file may be deleted
+    return {name: each.clone() for name, each in load_file(folder / ADAPTER_WEIGHTS).items()}  # the file may be deleted
 
 
 def _adapted(

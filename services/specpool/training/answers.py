@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from specpool.errors import StartupError
-from specpool.training.folder import read_stamped, replacing, stamp
+from specpool.host.cache import write_whole
+from specpool.training.folder import read_stamped, stamp
 
 _FORMAT = "specpool-training-answers"
 
@@ -22,8 +23,7 @@ class AnswerFile:
         self._path = path
         self.answers: dict[int, Answer] = {}
         if not path.exists():
-            with replacing(path) as partial:
-                partial.write_text(json.dumps(stamp(_FORMAT)) + "\n")
+            write_whole(path, lambda partial: partial.write_text(json.dumps(stamp(_FORMAT)) + "\n"))
         content = path.read_bytes()
         whole = content[: content.rfind(b"\n") + 1]
         header, *lines = whole.splitlines() or [b""]

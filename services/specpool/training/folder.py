@@ -1,16 +1,16 @@
 """The output folder: the result, and below it all that a run needs to resume."""
 
-import contextlib
 import fcntl
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from specpool.errors import StartupError
+from specpool.host.cache import flush_to_disk, partials_of, remove_partials, write_whole
 from specpool.training.settings import Settings
 
 _VERSION = 1
@@ -34,18 +34,6 @@ def read_stamped(text: str | bytes, kind: str, path: Path) -> dict[str, Any]:
     return content
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which then takes the place of `path` in one step."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        yield partial
-        _sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 class Folder:
     """One process holds it at a time, until `close`."""
 
@@ -66,6 +54,8 @@ class Folder:
         except BaseException:
             self.close()
             raise
+        for file in (self._record, self.answers, self.checkpoint):  # a killed run may have been writing one
+            remove_partials(file)
 
     def close(self) -> None:
         os.close(self._lock)
@@ -78,8 +68,8 @@ class Folder:
 
     def record(self, spent_s: float) -> None:
         self.spent_s = spent_s
-        with replacing(self._record) as partial:
-            partial.write_text(json.dumps(self._run | {"spent_s": spent_s, "published": self._published}, indent=2))
+        text = json.dumps(self._run | {"spent_s": spent_s, "published": self._published}, indent=2)
+        write_whole(self._record, lambda partial: partial.write_text(text))
 
     def publish(self, write: Callable[[Path], None], score: Mapping[str, object]) -> dict[str, Any]:
         """Moves in the files that `write` makes and then the score, and drops what only training needed."""
@@ -96,7 +86,7 @@ class Folder:
         self.record(self.spent_s)
         for name in names:
             shutil.copymode(self._record, staging / name)  # safetensors would let no other user read the weights
-            _sync(staging / name)
+            flush_to_disk(staging / name)
             (staging / name).replace(self.path / name)
         staging.rmdir()
         self.checkpoint.unlink(missing_ok=True)
@@ -119,7 +109,7 @@ class Folder:
             self.spent_s, self._published = run["spent_s"], run["published"]
             return
         # A run that was killed as it began leaves these, and a new volume has the last.
-        harmless = {self._work, self._work / f"{self._record.name}.partial", self.path / "lost+found"}
+        harmless = {self._work, *partials_of(self._record), self.path / "lost+found"}
         if other := next((each for each in self.path.rglob("*") if each not in harmless), None):
             raise StartupError(f"{self.path} holds other files, such as {other.name}; name a new or empty folder")
         self._work.mkdir(exist_ok=True)
@@ -134,8 +124,3 @@ def _changes(old: Mapping[str, object], new: Mapping[str, object]) -> str:
         return f"a different {flag}" if name in _DIGESTS else f"{flag} {old[name]}"
 
     return " and ".join(change(name) for name in new if old.get(name) != new[name])
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())

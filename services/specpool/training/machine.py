@@ -14,6 +14,7 @@ from specpool.perf.memory import format_size
 from specpool.runner.devices import Devices, find_devices
 from specpool.runner.loading import choose_path, load_model
 from specpool.runner.model import Model
+from specpool.runner.weights.pretrained import load_pretrained
 
 
 @dataclass(frozen=True)
@@ -54,18 +55,6 @@ class Machine:
         return load_model(checkpoint, path, dtype=dtype, quantization="none", threads=self.threads, device=self.device)
 
     def load_module(self, checkpoint: Checkpoint, dtype: str) -> Any:
-        """With dropout off, which leaves a run no random state to save."""
+        """Its dropout is off, which leaves a run no random state to save."""
         transformers.logging.disable_progress_bar()
-        try:
-            module, report = transformers.AutoModelForCausalLM.from_pretrained(
-                checkpoint.folder,
-                dtype=getattr(torch, dtype),
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-        except Exception as error:  # whatever the model's own code raises
-            raise checkpoint.refuse(f"transformers cannot load it ({type(error).__name__}: {error})") from error
-        if report["missing_keys"]:
-            raise checkpoint.refuse(f"{min(report['missing_keys'])} is missing from its weights")
-        return module.to(self.device).eval()
+        return load_pretrained(checkpoint, dtype).to(self.device)

@@ -10,8 +10,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from specpool.errors import StartupError
+from specpool.host.cache import write_whole
 from specpool.training.agreement import Agreement
-from specpool.training.folder import read_stamped, replacing, stamp
+from specpool.training.folder import read_stamped, stamp
+from specpool.training.step import weights_of
 
 _FORMAT = "specpool-training-checkpoint"
 
@@ -28,11 +30,11 @@ class Position:
 
 
 def save(path: Path, position: Position, optimizer: torch.optim.Optimizer) -> None:
-    tensors = {f"{index}.weight": weight.detach() for index, weight in enumerate(_weights(optimizer))}
+    tensors = {f"{index}.weight": weight.detach() for index, weight in enumerate(weights_of(optimizer))}
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"{index}.{name}": value for name, value in state.items()}
-    with replacing(path) as partial:
-        save_file(tensors, partial, {"specpool": json.dumps(stamp(_FORMAT) | {"position": asdict(position)})})
+    metadata = {"specpool": json.dumps(stamp(_FORMAT) | {"position": asdict(position)})}
+    write_whole(path, lambda partial: save_file(tensors, partial, metadata))
 
 
 def read_position(path: Path) -> Position | None:
@@ -50,7 +52,7 @@ def read_position(path: Path) -> Position | None:
 def restore(path: Path, optimizer: torch.optim.Optimizer) -> None:
     """Into the optimizer, and the weights that it trains."""
     states: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-    weights = _weights(optimizer)
+    weights = weights_of(optimizer)
     for key, tensor in load_file(path).items():
         index, _, name = key.partition(".")
         if name == "weight":
@@ -58,7 +60,3 @@ def restore(path: Path, optimizer: torch.optim.Optimizer) -> None:
         else:
             states[int(index)][name] = tensor.clone()  # or it would keep the replaced file mapped
     optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(states)})
-
-
-def _weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -22,6 +22,10 @@ def make_optimizer(parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
 
 
+def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
 def train_step(student: Student, optimizer: torch.optim.Optimizer, batch: Sequence[Lesson], rate: float) -> float:
     """Returns the loss for each answer token. The weights are as they were if it raises DivergedError.
 
@@ -38,8 +42,7 @@ def train_step(student: Student, optimizer: torch.optim.Optimizer, batch: Sequen
             loss = (weights * losses).sum() / weights.sum() / tokens
             torch.autograd.backward(loss)
             total += loss.item()
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if not torch.nn.utils.clip_grad_norm_(parameters, _MOST_GRADIENT_NORM).isfinite():
+    if not torch.nn.utils.clip_grad_norm_(weights_of(optimizer), _MOST_GRADIENT_NORM).isfinite():
         raise DivergedError
     for group in optimizer.param_groups:
         group["lr"] = rate

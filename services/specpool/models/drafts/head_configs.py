@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from specpool.host.causes import first_line
 from specpool.models.description import Block, Fusion, Linear, Taps, linear
 
 FC = "model.fc"
@@ -76,7 +77,7 @@ def _layer_config(fields: dict[str, Any], model_type: str | None = None) -> Any:
     try:
         return AutoConfig.for_model(model_type or fields.get("model_type", "llama"), **own)
     except Exception as error:  # config classes raise whatever their validators do
-        raise HeadConfigError(str(error).splitlines()[0][:200]) from error
+        raise HeadConfigError(first_line(error)[:200]) from error
 
 
 def _mtp(layers: Any, target: Any) -> HeadConfig:

@@ -12,12 +12,13 @@ from specpool.errors import StartupError
 from specpool.models import families
 from specpool.models.checkpoint import Checkpoint, read_json
 from specpool.models.description import Attention, Description, Layer, Linear, Vocabulary
+from specpool.models.digests import digest_of
 from specpool.models.drafts import head_configs, pickled
 from specpool.models.drafts.head_configs import RENAMES, HeadConfig
 from specpool.models.drafts.vocabulary import Trim, trimmed
 from specpool.models.head_formats import head_method
 from specpool.models.hub import WEIGHT_INDEX, WEIGHTS
-from specpool.models.identity import digest_of, file_digest
+from specpool.models.identity import file_digest
 from specpool.models.sources import remote
 from specpool.models.tensors import Stored, stored_tensors
 

@@ -7,6 +7,7 @@ from typing import Any
 from specpool.errors import StartupError
 from specpool.host.apart import in_new_process
 from specpool.host.cache import cache_folder, make_once
+from specpool.host.causes import first_line
 from specpool.models.identity import file_digest
 
 
@@ -38,4 +39,4 @@ def _load(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # the unpickler raises whatever it meets
-        raise StartupError(f"cannot read {path}: {str(error).splitlines()[0]}") from error
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from error

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from specpool.core.learning.lineup import Lineup
 from specpool.errors import StartupError
+from specpool.host.cache import remove_partials, write_whole
 
 _FORMAT = 1
 _VERSION = re.compile(r"\d{1,9}-[0-9a-f]+")
@@ -79,11 +80,9 @@ class VersionFolder:
         return file
 
     def _write(self, lineup: Lineup) -> None:
-        with (fresh := self._state.with_suffix(".new")).open("w") as file:
-            json.dump(self._stamp | {"lineup": asdict(lineup)}, file, indent=2)
-            file.flush()
-            os.fsync(file.fileno())
-        fresh.replace(self._state)
+        text = json.dumps(self._stamp | {"lineup": asdict(lineup)}, indent=2)
+        remove_partials(self._state)  # under the state's lock, any that are there are a killed worker's
+        write_whole(self._state, lambda partial: partial.write_text(text))
 
     def _prune(self, lineup: Lineup) -> None:
         for path in self.path.iterdir():

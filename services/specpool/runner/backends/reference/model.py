@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.pytorch_utils import Conv1D
 
 from specpool.models import families
@@ -16,6 +16,7 @@ from specpool.runner.kv import KvStore
 from specpool.runner.kv_layout import KvSpace
 from specpool.runner.model import HostModel
 from specpool.runner.sampling import Logits
+from specpool.runner.weights.pretrained import load_pretrained
 from specpool.runner.weights.quantize import quantize
 from specpool.runner.weights.weight import MOST_GROUP, Weight
 
@@ -40,7 +41,7 @@ class PlainModel(HostModel):
     def __init__(self, checkpoint: Checkpoint, *, dtype: str, quantization: str, device: str = "cpu") -> None:
         self.dtype, self.quantization, self.vocab_size = dtype, quantization, checkpoint.vocab_size
         self._checkpoint = checkpoint
-        self._module = _load(checkpoint, getattr(torch, dtype))
+        self._module = load_pretrained(checkpoint, dtype, attn_implementation="eager").requires_grad_(False)
         if quantization == "int8":
             _quantize_linears(self._module)
         self._device = torch.device(device)
@@ -90,24 +91,6 @@ class _Int8Linear(torch.nn.Module):
         weight = Weight(self._values, "int8", self._scales, MOST_GROUP).dense()
         product = torch.nn.functional.linear(x.float(), weight).to(x.dtype)
         return product if self._bias is None else product + self._bias
-
-
-def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    try:
-        module, report = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder,
-            config=checkpoint.config if checkpoint.stretched_to else None,
-            dtype=dtype,
-            attn_implementation="eager",
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except Exception as error:  # whatever the model's own code raises
-        raise checkpoint.refuse(f"its weights do not load ({type(error).__name__}: {error})") from error
-    if report["missing_keys"]:
-        raise checkpoint.refuse(f"{min(report['missing_keys'])} is missing from its weights")
-    return module.eval().requires_grad_(False)
 
 
 def _quantize_linears(module: Any) -> None:
