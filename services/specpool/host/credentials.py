@@ -45,7 +45,7 @@ class PoolCredentials:
         return grpc.ssl_server_credentials([self.own], self.root, require_client_auth=True)
 
     def channel(self, address: str) -> grpc.aio.Channel:
-        """To a worker's stream address. Calls on it need `metadata`."""
+        """Opens one to a member's stream address. Calls on it need `metadata`."""
         return grpc.aio.secure_channel(address, self.for_client, OPTIONS)
 
 

@@ -29,7 +29,7 @@ _claims: list[socket.socket] = []  # held until the process ends
 
 
 def free_gpu_bytes() -> list[int]:
-    """By index. Only torch knows whether it was built for CUDA, so it is asked, but only where there is a driver."""
+    """Each GPU's free memory. Only torch knows whether it can use them, so it is asked if there is a driver."""
     if not _driver():
         return []
     result = subprocess.run([sys.executable, "-P", "-c", _ASK], capture_output=True, text=True, timeout=_TIMEOUT_S)

@@ -33,7 +33,7 @@ def advertised_host(host: str) -> str:
 
 
 def free_port() -> int:
-    """For a process that is yet to start. It lies below those that the system hands out, or one might take it first."""
+    """A port for a process that is yet to start. It lies below the system's own range, so no client takes it."""
     for port in random.SystemRandom().sample(range(10_000, 32_768), 100):
         with contextlib.suppress(OSError):
             if port not in _promised:

@@ -36,7 +36,7 @@ def pool_secret() -> str:
 
 
 def caller_key() -> str | None:
-    """An API key for the pool's own callers, if the secret is given. Whoever overhears it learns nothing of that."""
+    """An API key for the pool's own callers, if the secret is given. Whoever overhears it cannot get the secret."""
     return key_from(secret) if (secret := given_secret()) else None
 
 

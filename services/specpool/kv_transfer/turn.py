@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 class TransferTurn:
-    """First come, first served. Belongs to the event loop."""
+    """Turns are given in the order that they are asked for. It belongs to the event loop."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()

@@ -22,6 +22,7 @@ from specpool.models.quantization import Scheme, SchemeError, published_scheme
 from specpool.models.sources import remote
 from specpool.models.tensors import DTYPE_BYTES, Stored, loaded_bytes, stored_tensors
 from specpool.models.windows import head_size, layer_configs, layer_windows, window_tokens
+from specpool.spec_decode.proposer import MODEL
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,12 @@ class Checkpoint:
 
     @property
     def method(self) -> str:
-        """As a draft: its name among a target's proposers."""
-        return "model"
+        """The name that it has among a target's proposers, if it drafts."""
+        return MODEL
 
     @property
-    def speaker(self) -> "Checkpoint":
-        """The one whose tokenizer its ids are from."""
+    def tokenizer_source(self) -> "Checkpoint":
+        """The checkpoint whose tokenizer its ids are from."""
         return self
 
     @property
@@ -73,7 +74,7 @@ class Checkpoint:
 
     @property
     def longest_length(self) -> int:
-        """That `for_length` can reach."""
+        """The longest context that `for_length` can give it."""
         return context.longest_length(self.text_config)
 
     @property
@@ -84,7 +85,7 @@ class Checkpoint:
 
     @property
     def generation_config(self) -> dict[str, Any]:
-        """The fields that are set."""
+        """The settings for generating, without those that are null."""
         path = self.generation_file
         outer, inner = read_json(path), dict[str, Any]()
         if path.name == "config.json":  # a composite's own fields come before its text model's
@@ -93,7 +94,7 @@ class Checkpoint:
 
     @property
     def eos_ids(self) -> frozenset[int]:
-        """Those that the configs name. Tokenizer.eos_ids is the whole set."""
+        """The end tokens that the configs name. Tokenizer.eos_ids is the whole set."""
         configured = [getattr(config, "eos_token_id", None) for config in (self.config, self.text_config)]
         found: Any = next(
             (ids for ids in (self.generation_config.get("eos_token_id"), *configured) if ids is not None), []
@@ -115,7 +116,7 @@ class Checkpoint:
                 )
 
     def for_length(self, length: int | None) -> "Checkpoint":
-        """With the rope frequencies that a context of that length needs."""
+        """This checkpoint, with the rope frequencies that a context of that length needs."""
         if not length or length <= self.max_length:
             return self
         stretched = replace(self, config=copy.deepcopy(self.config), stretched_to=min(length, self.longest_length))
@@ -148,7 +149,7 @@ class Checkpoint:
             raise self.refuse(f"its weights are quantized with {error}; {advice}") from error
 
     def quantization_name(self, on_load: str) -> str:
-        """The published form, and then that of what is rounded on load. KV depends on both."""
+        """Joins the published quantization's name with that of the one on load. KV depends on both."""
         names = (self.scheme.name if self.scheme else "none", on_load)
         return "+".join(name for name in names if name != "none") or "none"
 
@@ -161,7 +162,7 @@ class Checkpoint:
 
     @property
     def head_size(self) -> int:
-        """The smallest, where the layers differ."""
+        """The size of an attention head, or the smallest where the layers differ."""
         return min(map(head_size, layer_configs(self.text_config)))
 
     def kv_token_bytes(self, dtype: str, ranks: int = 1) -> int:
@@ -228,7 +229,7 @@ def fetch_weights(source: str, checkpoint: Checkpoint) -> None:
 
 
 def hub_digests(source: str, checkpoint: Checkpoint) -> list[str]:
-    """Of a hub model's weight files, if they have not been fetched."""
+    """The hub's digests of a model's weight files. It is empty if the files are here, or are not from the hub."""
     model = None if is_emulated(source) else on_the_hub(source)
     if not model or all(map(Path.exists, checkpoint.weight_files())):
         return []

@@ -10,7 +10,7 @@ from specpool.models.windows import head_size, layer_configs
 
 
 def usual_length(config: Any) -> int:
-    """Up to this, transformers keeps its first frequencies."""
+    """The longest text for which transformers keeps its first frequencies."""
     return min(_reach(layer, rope)[0] for layer in layer_configs(config) for rope in rope_sets(layer))
 
 
@@ -39,7 +39,7 @@ def rope_sets(config: Any) -> list[dict[str, Any]]:
 
 
 def _reach(config: Any, rope: dict[str, Any]) -> tuple[int, int]:
-    """With the first frequencies, and with the last."""
+    """The longest context with the first frequencies, and the longest with the last."""
     length, kind = int(getattr(config, "max_position_embeddings", None) or 2048), rope.get("rope_type")
     original, factor = int(rope.get("original_max_position_embeddings") or length), rope.get("factor") or 1
     if kind == "longrope" or "long_mscale" in rope:

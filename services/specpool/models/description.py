@@ -199,18 +199,18 @@ class Description:
 
     @property
     def first_position(self) -> int:
-        """With KV. A head takes each feature one position late, so that its KV depends on no later token."""
+        """The first that has KV. A head takes each feature one position late, so its KV depends on no later token."""
         return int(bool(self.fusion or self.block))
 
     def adaptable(self) -> Iterator[Linear]:
-        """Those that a LoRA adapter may change: all but routers, experts, the embedding and the head."""
+        """The matrices that a LoRA adapter may change: all but routers, experts, the embedding and the head."""
         for layer in self.layers:
             for block in (layer.mixer, layer.mlp):
                 if not isinstance(block, Experts):
                     yield from (each for each in vars(block).values() if isinstance(each, Linear))
 
     def mlps(self) -> Iterator[Mlp]:
-        """One of each layer's kinds."""
+        """Each layer's MLP, or else its first expert and any shared one."""
         for mlp in (layer.mlp for layer in self.layers):
             yield from filter(None, (mlp.experts[0], mlp.shared)) if isinstance(mlp, Experts) else (mlp,)
 

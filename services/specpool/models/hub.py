@@ -53,7 +53,7 @@ _THREADS = 16
 
 @dataclass(frozen=True)
 class HubModel:
-    """A Remote."""
+    """The `Remote` for a repository on the hub."""
 
     name: str
     revision: str | None = None
@@ -216,7 +216,7 @@ def _status(error: Exception) -> int:
 
 
 def _hub() -> str:
-    """Without any password that HF_ENDPOINT has."""
+    """The hub's address for a message, without any password that HF_ENDPOINT has."""
     return constants.ENDPOINT.partition("://")[2].rpartition("@")[2] or constants.ENDPOINT
 
 

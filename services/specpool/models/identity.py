@@ -12,6 +12,7 @@ from specpool.limits import PROTOCOL
 from specpool.models.checkpoint import Checkpoint, read_json
 from specpool.models.digests import digest_of
 from specpool.models.hub import SHA256
+from specpool.spec_decode.proposer import MODEL
 
 # Raise this with any change to the kernels' arithmetic or to a block's layout.
 _KV_FORMAT = 2
@@ -21,13 +22,13 @@ _HASHING_THREADS = 4
 def checkpoint_digest(checkpoint: Checkpoint) -> str:
     """Covers the config, its rope's stretch, every weight and how a draft uses them, and not where they are stored."""
     config = read_json(checkpoint.folder / "config.json")
-    role = "" if checkpoint.method == "model" else checkpoint.method
-    speaker = "" if checkpoint.speaker is checkpoint else (checkpoint.speaker.folder / "config.json").read_text()
-    return digest_of(config, file_digests(checkpoint), *filter(None, [checkpoint.stretched_to, role, speaker]))
+    method, source = "" if checkpoint.method == MODEL else checkpoint.method, checkpoint.tokenizer_source
+    source_config = "" if source is checkpoint else (source.folder / "config.json").read_text()
+    return digest_of(config, file_digests(checkpoint), *filter(None, [checkpoint.stretched_to, method, source_config]))
 
 
 def file_digests(checkpoint: Checkpoint) -> list[str]:
-    """Of the weight files that are there: an emulated device has none."""
+    """The SHA-256 of each weight file that is there. An emulated device has none."""
     with ThreadPoolExecutor(_HASHING_THREADS) as threads:
         return list(threads.map(file_digest, filter(Path.exists, checkpoint.weight_files())))
 

@@ -31,7 +31,7 @@ def check_learnable(source: str, draft: Checkpoint) -> None:
 
 
 def learned_modules(draft: Checkpoint) -> dict[str, tuple[int, int]]:
-    """With their outputs and depths. Leaving the lower layers alone halves the backward pass and the adapter's cost."""
+    """Each one's outputs and depth. Leaving the lower layers alone halves the backward pass and an adapter's cost."""
     description = draft.describe()
     upper = tuple(f"model.layers.{index}." for index in range(len(description.layers) // 2, len(description.layers)))
     parts = ((part, each.depth) for each in description.adaptable() for part in each.parts)

@@ -76,7 +76,7 @@ def open_adapters(modules: Sequence[LoraModule], source: str, base: Checkpoint) 
 
 
 def adapter_bytes(adapters: Sequence[Adapter], dtype: str, *, on_gpu: bool) -> int:
-    """Roughly, once loaded. A GPU gives each adapter the room of the largest, in every module that any changes."""
+    """Their rough size once loaded. A GPU gives each the room of the largest, in every module that any changes."""
     sizes: dict[str, list[int]] = {}
     for adapter in adapters:
         for name, (a, b, _) in adapter.modules.items():

@@ -66,7 +66,7 @@ class Profile(_Section):
 
 
 def profile_path(name: str) -> Path:
-    """Of a built-in name, or of a file."""
+    """`name` is that of a built-in profile, or the path of a file."""
     shipped = {path.stem: path for path in Path(__file__).with_name("profiles").glob("*.json")}
     if not (path := shipped.get(name) or Path(name).expanduser()).is_file():
         raise StartupError(f"unknown profile {name!r}: give a file, or one of {', '.join(sorted(shipped))}")

@@ -28,7 +28,7 @@ class Scheme(NamedTuple):
 
 
 def published_scheme(config: Any) -> Scheme | None:
-    """Of a transformers config. `compression_config` is what compressed-tensors first called the field."""
+    """Reads a transformers config. `compression_config` is what compressed-tensors first called the field."""
     names, configs = ("quantization_config", "compression_config"), (config, config.get_text_config())
     if not (fields := next(filter(None, (getattr(each, name, None) for name in names for each in configs)), None)):
         return None

@@ -34,7 +34,7 @@ _STRAY_ADAPTER = "adapter_model.safetensors"  # a model that has one beside it i
 
 
 class S3Model:
-    """A Remote."""
+    """The `Remote` for a prefix in a bucket."""
 
     def __init__(self, source: str) -> None:
         bucket, _, prefix = source.removeprefix("s3://").partition("/")

@@ -15,7 +15,7 @@ class Remote(Protocol):
     def name(self) -> str: ...
 
     def snapshot(self) -> Path:
-        """With all of a model but its weights. It is the present version, or else the one in the cache."""
+        """A folder with all of a model but its weights. It is the present version, or else the one in the cache."""
 
     def fetch(self, snapshot: Path, files: Iterable[str], *, optional: bool = False) -> None:
         """Adds files to a snapshot. One that the source lacks stays missing."""
@@ -28,7 +28,7 @@ class Remote(Protocol):
 
 
 def remote(source: str, kind: str = "model") -> Remote | None:
-    """None for a folder."""
+    """Returns None if the source is a local folder."""
     if source.startswith("s3://"):
         from specpool.models.s3 import S3Model  # so that only those who use a bucket need botocore
 

@@ -8,10 +8,10 @@ from pydantic import BaseModel, ValidationError
 
 from specpool.errors import StartupError
 
-Stored = TypeVar("Stored", bound=BaseModel)
+Content = TypeVar("Content", bound=BaseModel)
 
 
-def read_stored(path: Path, shape: type[Stored], newest: int, kind: str) -> Stored:
+def read_stored(path: Path, shape: type[Content], newest: int, kind: str) -> Content:
     try:
         content = json.loads(path.read_bytes())
         version = content.get("version") if isinstance(content, dict) else None

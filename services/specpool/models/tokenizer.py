@@ -63,7 +63,7 @@ class Tokenizer:
         self._reserved = self._reserved - {"documents"} | {"messages", "conversations", "self"}
 
     def definition(self) -> str:
-        """As in a tokenizer.json."""
+        """The text that a tokenizer.json would have."""
         return str(self.backend.to_str())
 
     def chat_template(self, *, for_tools: bool) -> str | None:
@@ -73,7 +73,7 @@ class Tokenizer:
         return next((index for index, token in self.added.items() if token.content == text), None)
 
     def is_text(self, token_id: int) -> bool:
-        """As against an added token, or an id that only pads the embeddings."""
+        """False for an added token, and for an id that only pads the embeddings."""
         return token_id < self.size and token_id not in self.added
 
     def sentence_ends(self) -> frozenset[int]:

@@ -22,7 +22,7 @@ from specpool.spec_decode.controller import PROBE_TOKENS
 
 @dataclass(eq=False, slots=True)
 class Drafting:
-    """One request. All but the first three are set anew for each step."""
+    """One request on a draft worker. All but its first three fields are set anew for each step."""
 
     row: Row
     scorer: Scorer

@@ -26,7 +26,7 @@ class Meeting:
     def __reduce__(self) -> tuple[Any, ...]:
         return Meeting, (self.host, self.port)  # a worker's other ranks are guests
 
-    def attend(self, room: str, timeout_s: float) -> Any:
+    def attend(self, prefix: str, timeout_s: float) -> Any:
         store = _distributed.TCPStore(
             self.host,
             self.port,
@@ -35,7 +35,7 @@ class Meeting:
             wait_for_workers=False,
             master_listen_fd=self.listener and self.listener.detach(),
         )
-        return _distributed.PrefixStore(room, store)
+        return _distributed.PrefixStore(prefix, store)
 
 
 def make_group(

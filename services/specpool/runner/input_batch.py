@@ -63,11 +63,11 @@ class Segment(NamedTuple):
     fork: int | None = None
 
     def position(self, index: int) -> int:
-        """Of the token that the segment's logits at `index` are for."""
+        """The position of the token that the segment's logits at `index` are for."""
         return self.start + len(self.tokens) - self.logit_rows + index + 1
 
     def history(self, index: int) -> History:
-        """All the tokens before that one."""
+        """All the tokens before that position."""
         return History(self.row.tokens, self.draft, self.position(index))
 
     def block_after(self, block: Block, logit_rows: int) -> "Segment":
@@ -77,7 +77,7 @@ class Segment(NamedTuple):
 
 
 def features_of(segments: Sequence[Segment], size: int) -> Features:
-    """For each token of a head's pass. One that has none, as in timing or Propose, gets zeros."""
+    """The feature for each token of a head's pass. One that has none, as in timing or Propose, gets zeros."""
     found, at = np.zeros((sum([len(each.tokens) for each in segments]), size), np.uint16), 0
     for tokens, start, row, *_ in segments:
         if row.features is not None:

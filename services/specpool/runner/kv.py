@@ -50,8 +50,10 @@ class KvStore:
         return Later(partial(getattr(self, method), *args))
 
     def features(self, slots: Sequence[int]) -> memoryview:
-        """At these slots, each of which is a block's number times its tokens, plus a place in it. A pass may be
-        writing later places."""
+        """Reads the features at these slots. A slot is a block's number times its tokens, plus a place in it.
+
+        A pass may be writing later places meanwhile.
+        """
         assert self._features is not None
         with self.side_stream():
             found = self._features.flatten(0, 1).index_select(0, torch.tensor(slots, device=self.device)).cpu()

@@ -67,16 +67,16 @@ class KvSpace(NamedTuple):
 
     @property
     def end(self) -> int:
-        """Of the numbers that blocks and states have."""
+        """One more than the highest number that a block or a state has."""
         return self.blocks + self.states * self.groups.state_size
 
     @property
     def runs(self) -> int:
-        """Of 16 positions, with a block in every attention group."""
+        """How many runs of 16 positions fit, with a block in every attention group."""
         return self.blocks // len(self.groups.windows)
 
     def check(self, table: Sequence[int], start: int, end: int) -> None:
-        """That a pass over these positions has the blocks at the edges of what it reads. Kernels take them on trust."""
+        """Raises if a pass over these positions lacks a block at an edge of what it reads. Kernels do not check."""
         windows, count = self.groups.windows, self.groups.count
         edges = [(max(start - each + 1, 0) * bool(each), end - 1) for each in windows]
         edges += [(start - BLOCK_TOKENS, start - 1)] * bool(self.groups.state_size)
@@ -86,7 +86,7 @@ class KvSpace(NamedTuple):
                 raise IndexError("a segment lacks a block that it reads")
 
     def table(self, runs: Iterable[int]) -> list[int]:
-        """For a caller that has the whole KV to itself. Runs whose numbers differ by `states` share a state."""
+        """A block table, for a caller that has all the KV to itself. Runs that are `states` apart share a state."""
         count, size, table = len(self.groups.windows), self.groups.state_size, list[int]()
         for run in runs:
             table += range(run * count, (run + 1) * count)

@@ -78,7 +78,7 @@ def gpu_sizes_bytes() -> list[int]:
 
 
 def gpu_bytes_to_leave(devices: Devices, share: float | None) -> int:
-    """Of what is free before a model loads. Only the first GPU is asked, since asking takes memory on it."""
+    """What `share` leaves to others of the free memory. Only the first GPU is asked, since asking takes some."""
     if not (share and devices.is_cuda):
         return 0
     free_bytes, total_bytes = torch.cuda.mem_get_info(devices.names[0])

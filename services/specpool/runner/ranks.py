@@ -44,7 +44,7 @@ class Rank:
     parts: dict[str, Any] = field(default_factory=dict)
 
     def begin(self, part: str, method: str, args: tuple[Any, ...]) -> Any:
-        if method == "__init__":
+        if method == "__init__":  # from Ranks.build, with the factory first
             self.parts[part] = args[0](self, *args[1:])
             return None
         return getattr(self.parts[part], method)(*args)

@@ -12,10 +12,10 @@ class SamplerOutput(Protocol):
     """`index` counts the logit rows of all the pass's segments. A row that is spoilt raises BadLogitsError."""
 
     def token(self, index: int) -> int:
-        """For a target."""
+        """The token that a target draws."""
 
     def choice(self, index: int) -> Choice:
-        """For a draft model."""
+        """The token that a draft model proposes, with its confidence and its second choice."""
 
     def logprobs(self, index: int, token: int, top: int) -> TokenLogprobs:
         """`token` is the one drawn, or the one that follows among the row's own tokens."""

@@ -36,7 +36,7 @@ class BadLogitsError(ArithmeticError):
 
 
 class Sampler:
-    """One request's. Every call takes its whole history, so rejected drafts and changes of worker leave no trace."""
+    """Samples for one request. Each call takes the whole history, so rejected drafts and moves leave no trace."""
 
     def __init__(
         self, params: SamplingParams, prompt_length: int, vocab_size: int, matcher: "GrammarMatcher | None" = None
@@ -80,7 +80,7 @@ class Sampler:
         return int(ids[noisy.argmax()])
 
     def propose(self, logits: Logits, tokens: Tokens, *, masks: bool = True) -> Choice:
-        """For drafts: `sample`, but for a tail that hardly ever wins.
+        """Samples for a draft as `sample` does, but leaves out a tail that hardly ever wins.
 
         The target adds the same noise, so what predicts its agreement is the winner's lead with the noise added.
         """
@@ -124,7 +124,7 @@ class Sampler:
         return np.packbits(is_kept, bitorder="little")
 
     def _scores(self, logits: Logits, tokens: Tokens, *, masks: bool = True) -> tuple[Logits | Scores, int]:
-        """After bias, penalties, bans and the grammar, with the index of the best."""
+        """The scores after bias, penalties, bans and the grammar, with the index of the best."""
         scores = self._adjust(logits, tokens) if self.adjusts else logits
         if masks and self.masks and (mask := self.mask(tokens)) is not None:
             allowed = np.unpackbits(mask, count=len(scores), bitorder="little").view(np.bool_)

@@ -15,7 +15,7 @@ class _Place(NamedTuple):
 
 
 class Thinking:
-    """One request's. It follows markers as text, since a model may cut one into tokens in several ways."""
+    """Follows one request's reasoning. It reads markers as text, since a model may tokenize one in several ways."""
 
     def __init__(self, budget: ThinkingBudget, prompt_length: int) -> None:
         self._most_tokens, self._opening, self._closing = budget.tokens, budget.opening, budget.closing

@@ -30,7 +30,7 @@ class TimedModel:
     def __init__(
         self, model: Model, cost: CostModel, least: UnitPrices, feature_size: int = 0, block_size: int = 0
     ) -> None:
-        """The last two are a head's."""
+        """Only a head has a `feature_size` or a `block_size`."""
         self.feature_size, self.block_size = feature_size, block_size
         self.cost = cost  # replaced, never changed, so other threads may read it
         self.vocab_size, self.chain_steps, self.kv_space = model.vocab_size, model.chain_steps, model.kv_space

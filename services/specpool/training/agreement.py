@@ -38,11 +38,11 @@ def score(student: Student, lessons: Iterable[Lesson], depth: int) -> Agreement:
 def _accepted_runs(student: Student, lesson: Lesson, depth: int) -> list[int]:
     """How many tokens would stand of a draft that begins at each answer token but the first."""
     answer = lesson.answer[1:].tolist()
-    guesses = [student.vocabulary[logits.argmax(-1)].tolist() for logits in student.logits(lesson)]
+    drafted = [student.vocabulary[logits.argmax(-1)].tolist() for logits in student.logits(lesson)]
     runs = []
     for start in range(-len(answer), 0):  # counted from the end, where all depths line up
         run = 0
-        while run < min(depth, -start) and guesses[min(run, len(guesses) - 1)][start + run] == answer[start + run]:
+        while run < min(depth, -start) and drafted[min(run, len(drafted) - 1)][start + run] == answer[start + run]:
             run += 1
         runs.append(run)
     return runs

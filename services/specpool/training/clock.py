@@ -32,7 +32,7 @@ class Clock:
 
     @property
     def share(self) -> float:
-        """Of the limit."""
+        """The share of the time limit that is spent."""
         return self.spent_s / self.limit_s
 
     def tick(self) -> None:

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers import GenerationConfig
 
 from specpool.models.checkpoint import Checkpoint
-from specpool.training.head import EPSILON, ROPE_THETA, Head
+from specpool.training.head import EPSILON, ROPE_THETA, TrainedHead
 
 _SPECULATORS_VERSION = "0.9.0"  # whose layout this is
 _COPIED = (
@@ -29,7 +29,7 @@ def write_model(model: Any, source: Checkpoint, dtype: str, folder: Path) -> Non
         shutil.copyfile(path, folder / path.name)
 
 
-def write_head(head: Head, target: Checkpoint, dtype: str, folder: Path) -> None:
+def write_head(head: TrainedHead, target: Checkpoint, dtype: str, folder: Path) -> None:
     weights = head.state_dict() | {
         "fc.weight": head.fc.weight.detach() * head.feature_scale,
         "embed_tokens.weight": head.embedding,
@@ -44,7 +44,7 @@ def write_head(head: Head, target: Checkpoint, dtype: str, folder: Path) -> None
     (folder / "config.json").write_text(json.dumps(_head_config(head, target, dtype), indent=2) + "\n")
 
 
-def _head_config(head: Head, target: Checkpoint, dtype: str) -> dict[str, object]:
+def _head_config(head: TrainedHead, target: Checkpoint, dtype: str) -> dict[str, object]:
     shape = head.shape
     return {
         "architectures": ["Eagle3DraftModel"],

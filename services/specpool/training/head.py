@@ -61,7 +61,7 @@ class _Layer(nn.Module):
         return hidden + branch
 
 
-class Head(nn.Module):
+class TrainedHead(nn.Module):
     """Row t joins the target's features at position t with token t + 1, and predicts token t + 2.
 
     The embedding and the output rows stay the target's, so tokens that training never met still have their meaning.

@@ -7,7 +7,7 @@ import torch
 
 from specpool.errors import StartupError
 from specpool.models.checkpoint import Checkpoint
-from specpool.training.head import Head, HeadShape
+from specpool.training.head import HeadShape, TrainedHead
 from specpool.training.lesson import Lesson
 
 _LEAST_VOCABULARY, _MOST_VOCABULARY = 8192, 32_000
@@ -37,25 +37,27 @@ def draft_vocabulary(answers: Iterable[Sequence[int]], vocab_size: int, size: in
 
 
 @torch.no_grad()
-def new_head(shape: HeadShape, target: Any, vocabulary: torch.Tensor, sample: Sequence[Lesson], seed: int) -> Head:
+def new_head(
+    shape: HeadShape, target: Any, vocabulary: torch.Tensor, sample: Sequence[Lesson], seed: int
+) -> TrainedHead:
     """`target` is the transformers model, on the device that the head is for."""
     embedding, output = target.get_input_embeddings().weight, target.get_output_embeddings().weight
     # The first position is left out, since attention sinks give it values thousands of times the usual.
     features = torch.cat([each.features[1:] for each in sample if each.features is not None]).float()
     scale = features.square().mean(0).clamp(min=1e-8).rsqrt()
-    head = Head(shape, embedding.detach(), output[vocabulary.to(output.device)].float(), vocabulary, scale)
+    head = TrainedHead(shape, embedding.detach(), output[vocabulary.to(output.device)].float(), vocabulary, scale)
 
-    chance = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     for weight in head.parameters():
         if weight.dim() == 2:
-            weight.normal_(std=weight.shape[1] ** -0.5, generator=chance)
+            weight.normal_(std=weight.shape[1] ** -0.5, generator=generator)
     weights = dict(head.layer.named_parameters())
     # With keys equal to queries, a row attends mostly to itself, and so knows its own token from the first step.
     weights["self_attn.k_proj.weight"].copy_(weights["self_attn.q_proj.weight"])
     weights["self_attn.v_proj.weight"].copy_(torch.eye(shape.hidden, 2 * shape.hidden))
     weights["mlp.down_proj.weight"].mul_(0.5)
     head.to(output.device)
-    # With the target's own gains a new head would be sure of its random guesses, and would first have to unlearn that.
+    # With the target's own gains a new head would be sure of its random drafts, and would first have to unlearn that.
     gains = _final_gains(target, output).float()
     spread = (head.output_rows.var(0) * gains.square()).sum().sqrt()
     head.norm.weight.copy_(gains * (_MOST_SPREAD / spread).clamp(max=1))

@@ -45,7 +45,7 @@ class _Answer:
     promoted_hits: float | None = None  # for one that is held out
 
 
-class Apprentice:
+class OnlineTrainer:
     def __init__(self, model: Any, adapter: TrainedAdapter, folder: Path, staged: Path) -> None:
         self._student, self._adapter = ModelStudent(model), adapter
         self._folder, self._staged = folder, staged
@@ -141,15 +141,15 @@ def _run(source: str, device: str, threads: str, folder: str, staged: str) -> No
     threading.Thread(target=_listen, args=(inbox,), daemon=True).start()
     machine, checkpoint = Machine.find(device, int(threads)), open_checkpoint(source)
     model = machine.load_module(checkpoint, "bfloat16" if machine.is_cuda else "float32")
-    apprentice = Apprentice(model, TrainedAdapter(model, learned_modules(checkpoint), RANK), Path(folder), Path(staged))
+    trainer = OnlineTrainer(model, TrainedAdapter(model, learned_modules(checkpoint), RANK), Path(folder), Path(staged))
     has_work = False
     while True:
         while not (has_work and inbox.empty()):
             message, has_work = json.loads(inbox.get()), True
-            (apprentice.follow if "promoted" in message else apprentice.add)(**message)
-        if has_work := apprentice.train():
+            (trainer.follow if "promoted" in message else trainer.add)(**message)
+        if has_work := trainer.train():
             _say(trained=True)
-        if apprentice.offer():
+        if trainer.offer():
             _say(offers=True)
 
 

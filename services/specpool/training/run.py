@@ -58,7 +58,7 @@ class Job:
 
     @property
     def student_bytes(self) -> int:
-        """In float32."""
+        """The size of what is trained, in float32."""
         student = self.student
         return 4 * student.parameters if isinstance(student, HeadShape) else student.weight_bytes("float32", "none")
 
@@ -143,7 +143,7 @@ class Run:
         return self._folder.publish(trainee.write, result)
 
     def _answers(self, count: int | None) -> list[Answer]:
-        """To the first `count` prompts, or to as many as there is time for."""
+        """The target's answers to the first `count` prompts, or to as many as there is time for."""
         job, clock, file = self._job, self._clock, AnswerFile(self._folder.answers)
         # Answers end out of order, and the gaps that a stop left are filled whatever the time.
         least = count or max(_LEAST_PROMPTS, max(file.answers, default=0) + 1)
@@ -164,7 +164,7 @@ class Run:
         return [file.answers[number] for number in sorted(file.answers) if number < total]
 
     def _prepare(self, answers: list[Answer]) -> list[Answer]:
-        """Returns those that there was time for."""
+        """Makes a lesson of each answer, and returns the answers that there was time for."""
         tell = self._reporter.step("recording the target's predictions")
         for done, answer in enumerate(answers):
             if not self._teacher.has_room():

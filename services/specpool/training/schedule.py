@@ -19,7 +19,7 @@ class Schedule:
         return -(-self.lessons // self.settings.batch_size)
 
     def share(self, position: Position) -> float:
-        """Of the steps or of the time, whichever runs out sooner. There is time for one step in any case."""
+        """How much of the steps or of the time is used, whichever is more. There is time for one step in any case."""
         of_steps = position.step / (self.settings.epochs * self.epoch_steps)
         if position.allowed_s is None or not position.step:
             return of_steps

@@ -50,7 +50,7 @@ def read_position(path: Path) -> Position | None:
 
 @torch.no_grad()
 def restore(path: Path, optimizer: torch.optim.Optimizer) -> None:
-    """Into the optimizer, and the weights that it trains."""
+    """Loads the optimizer's state, and the weights that it trains."""
     states: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
     weights = weights_of(optimizer)
     for key, tensor in load_file(path).items():

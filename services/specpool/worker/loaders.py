@@ -92,9 +92,9 @@ def load(role: str, checkpoint: Checkpoint, settings: EngineSettings, length: in
 
 
 def _adapter_weights(checkpoint: Checkpoint, settings: EngineSettings, adapters: list[Adapter]) -> list[AdapterWeights]:
-    return (
-        [BlankWeights(learned_modules(checkpoint), RANK)] * SLOTS if settings.learn else [*map(PeftWeights, adapters)]
-    )
+    if settings.learn:
+        return [BlankWeights(learned_modules(checkpoint), RANK)] * SLOTS
+    return [*map(PeftWeights, adapters)]
 
 
 def _load_gpu_path(

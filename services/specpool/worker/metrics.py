@@ -116,7 +116,7 @@ class WorkerMetrics(Observer):
         return status, list(self._speculation(core, status)) if isinstance(core, TargetCore) else []
 
     def collect(self) -> Iterator[Metric]:
-        """On the thread that serves a scrape."""
+        """Runs on the thread that serves a scrape."""
         status, speculation = asyncio.run_coroutine_threadsafe(self._read(), self._loop).result(_READ_TIMEOUT_S)
         families = self._families
         acceptance = status.acceptance if status.acceptance or status.tested_guesses else math.nan

@@ -30,7 +30,7 @@ from specpool.runner.timing import TimedModel, measure
 from specpool.v1.common_pb2 import AdapterStatus, WorkerStatus
 from specpool.worker.learning.folder import prepare
 from specpool.worker.learning.learner import Learning
-from specpool.worker.loaders import EngineSettings, load
+from specpool.worker.loaders import EngineSettings, Loaded, load
 
 logger = logging.getLogger(__name__)
 
@@ -66,36 +66,21 @@ def start_engine(
         settings = replace(settings, learning_bytes=learning_bytes(checkpoint, on_gpu=settings.devices.is_cuda))
     if block:
         settings = replace(settings, limits=_for_blocks(settings.limits, block.size))
-    # A draft may have a shorter context than the pool: requests that outgrow it go on without drafts.
-    required_length = settings.max_model_len if role == "target" else None
-    if role == "target":
-        checkpoint.check_length(required_length)
-    checkpoint = checkpoint.for_length(settings.max_model_len)
-    length = min(settings.max_model_len or checkpoint.max_length, checkpoint.max_length)
-    if not settings.max_model_len and length < checkpoint.longest_length:
-        message = (
-            "the context is %d tokens. --max-model-len can raise it to %d, with other rope frequencies for all texts"
-        )
-        logger.warning(message, length, checkpoint.longest_length)
+    checkpoint, length = _with_context(role, checkpoint, settings.max_model_len)
     adapters = open_adapters(settings.lora_modules, settings.source, checkpoint)
     listed = [AdapterStatus(name=each.name, digest=each.digest()) for each in adapters]
     with cores(alone=False):
-        tokenizer = Tokenizer(checkpoint.speaker)
-        grammars = Grammars(tokenizer, checkpoint.speaker.vocab_size, tokenizer.eos_ids)
+        tokenizer = Tokenizer(checkpoint.tokenizer_source)
+        grammars = Grammars(tokenizer, checkpoint.tokenizer_source.vocab_size, tokenizer.eos_ids)
         sentence_ends = tokenizer.sentence_ends() if role == "target" else frozenset()
         loaded = load(role, checkpoint, settings, length, adapters)
     model = loaded.model
 
     space = _kv_space(model, loaded.kv_bytes, settings.limits.max_requests, length)
+    # A draft may have a shorter context than the pool: requests that outgrow it go on without drafts.
+    required_length = settings.max_model_len if role == "target" else None
     if (tokens := space.runs * BLOCK_TOKENS) < (required_length or 1):
-        states = f", after {format_size((space.end - space.blocks) * model.block_bytes)} of recurrent state," * bool(
-            space.states
-        )
-        raise StartupError(
-            f"too little memory for KV: {format_size(loaded.kv_bytes)}{states} holds {tokens} tokens of "
-            f"{checkpoint.name}, and one request may need {length}. "
-            "Raise --kv-cache-size or lower --max-model-len"
-        )
+        raise _too_little_kv(checkpoint, loaded, space, length)
     if tokens < length:
         length = tokens
         logger.warning("the context is cut to %d tokens to fit the KV cache; --kv-cache-size raises it", length)
@@ -163,6 +148,30 @@ def _open(role: str, settings: EngineSettings) -> Checkpoint:
     target = open_checkpoint(settings.source, settings.name)
     drafts = [open_draft(each, target) for each in settings.drafts if may_be_head(each)]
     return replace(target, head=the_head(drafts))
+
+
+def _with_context(role: str, checkpoint: Checkpoint, max_model_len: int | None) -> tuple[Checkpoint, int]:
+    """Returns the checkpoint with the rope frequencies for its context, and that context's length."""
+    if role == "target":
+        checkpoint.check_length(max_model_len)
+    checkpoint = checkpoint.for_length(max_model_len)
+    length = min(max_model_len or checkpoint.max_length, checkpoint.max_length)
+    if not max_model_len and length < checkpoint.longest_length:
+        logger.warning(
+            "the context is %d tokens. --max-model-len can raise it to %d, with other rope frequencies for all texts",
+            length,
+            checkpoint.longest_length,
+        )
+    return checkpoint, length
+
+
+def _too_little_kv(checkpoint: Checkpoint, loaded: Loaded, space: KvSpace, length: int) -> StartupError:
+    state_bytes = (space.end - space.blocks) * loaded.model.block_bytes
+    states = f", after {format_size(state_bytes)} of recurrent state," if space.states else ""
+    return StartupError(
+        f"too little memory for KV: {format_size(loaded.kv_bytes)}{states} holds {space.runs * BLOCK_TOKENS} tokens "
+        f"of {checkpoint.name}, and one request may need {length}. Raise --kv-cache-size or lower --max-model-len"
+    )
 
 
 def _for_blocks(limits: BatchLimits, size: int) -> BatchLimits:

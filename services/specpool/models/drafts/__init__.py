@@ -32,12 +32,12 @@ def open_draft(source: str, target: Checkpoint | None, name: str | None = None, 
 
 
 def may_be_head(source: str) -> bool:
-    """Without opening a model, whose tokenizer takes a while."""
+    """Answers without opening a model, whose tokenizer takes a while to load."""
     return source == MTP or (source != SELF and not is_emulated(source) and is_head(locate(source)[0]))
 
 
 def the_head(drafts: list[Checkpoint]) -> Head | None:
-    """Among a target's drafts."""
+    """The head among a target's drafts, if there is one."""
     heads = {each.features_id: each for each in drafts if isinstance(each, Head)}
     if len(heads) > 1:
         names = " and ".join(each.name for each in heads.values())

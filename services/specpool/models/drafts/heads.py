@@ -41,7 +41,7 @@ class Head(Checkpoint):
         return self.spec.method
 
     @property
-    def speaker(self) -> Checkpoint:
+    def tokenizer_source(self) -> Checkpoint:
         return self.target
 
     @property
@@ -188,7 +188,7 @@ def _with_borrowed(own: dict[str, Stored], target: Checkpoint) -> dict[str, Stor
 
 
 def _shards_with(target: Checkpoint, pattern: str) -> list[Path]:
-    """Only those are fetched, since a draft worker needs no more of a target that may be very large."""
+    """Fetches only the target's files that have such tensors, since the whole target may be very large."""
     names = [path.name for path in target.weight_files()]
     if names != [WEIGHTS]:
         shards = read_json(target.folder / WEIGHT_INDEX)["weight_map"]

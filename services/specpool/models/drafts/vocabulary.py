@@ -11,6 +11,7 @@ from specpool.models.checkpoint import Checkpoint
 from specpool.models.description import Description, Vocabulary
 from specpool.models.drafts import pickled
 from specpool.models.tokenizer import Tokenizer
+from specpool.spec_decode.proposer import SELF
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +28,10 @@ class AdaptedModel(Checkpoint):
 
     @property
     def method(self) -> str:
-        return "self" if self.is_copy else super().method
+        return SELF if self.is_copy else super().method
 
     @property
-    def speaker(self) -> Checkpoint:
+    def tokenizer_source(self) -> Checkpoint:
         return self.target or self
 
     @property
@@ -43,9 +44,8 @@ class AdaptedModel(Checkpoint):
     def weight_bytes(self, dtype: str, quantization: str, *, is_tuned: bool = True) -> int:
         own = self.vocabulary
         rows = len(own.outputs) + max(len(own.inputs) - own.stored_inputs, 0) if own else 0
-        return super().weight_bytes(dtype, quantization, is_tuned=is_tuned) + 2 * rows * int(
-            self.text_config.hidden_size
-        )
+        added_bytes = 2 * rows * int(self.text_config.hidden_size)
+        return super().weight_bytes(dtype, quantization, is_tuned=is_tuned) + added_bytes
 
 
 def adapted(model: Checkpoint, target: Checkpoint | None, trim: Trim, *, copy_name: str = "") -> Checkpoint:
@@ -64,12 +64,12 @@ def adapted(model: Checkpoint, target: Checkpoint | None, trim: Trim, *, copy_na
     return AdaptedModel(copy_name or model.name, *fields, vocabulary=own, target=target, is_copy=bool(copy_name))
 
 
-def trimmed(vocabulary: Vocabulary, trim: Trim, speaker: Checkpoint) -> Vocabulary:
+def trimmed(vocabulary: Vocabulary, trim: Trim, tokenizer_source: Checkpoint) -> Vocabulary:
     """Tokenizers number their tokens roughly from the most frequent. Added ones come last, and always stay."""
     if trim is None:
         return vocabulary
-    listed = range(trim) if isinstance(trim, int) else _read_ids(trim, speaker)
-    added = Tokenizer(speaker).added
+    listed = range(trim) if isinstance(trim, int) else _read_ids(trim, tokenizer_source)
+    added = Tokenizer(tokenizer_source).added
     kept = [
         pair
         for pair in zip(vocabulary.outputs, vocabulary.tokens, strict=True)
@@ -100,11 +100,15 @@ def _shared(ours: Tokenizer, stored: int, theirs: Tokenizer, size: int) -> Vocab
     return Vocabulary(stored, inputs, stored, outputs, tokens)
 
 
-def _read_ids(path: Path, speaker: Checkpoint) -> Collection[int]:
+def _read_ids(path: Path, tokenizer_source: Checkpoint) -> Collection[int]:
     try:
         ids = pickled.token_ids(path) if path.suffix == ".pt" else json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read {path} as a list of token ids: {error}") from error
-    if not isinstance(ids, list) or not all(type(each) is int and 0 <= each < speaker.vocab_size for each in ids):
-        raise StartupError(f"{path} must hold a list of token ids below {speaker.vocab_size}, as {speaker.name} has")
+    if not isinstance(ids, list) or not all(
+        type(each) is int and 0 <= each < tokenizer_source.vocab_size for each in ids
+    ):
+        raise StartupError(
+            f"{path} must hold a list of token ids below {tokenizer_source.vocab_size}, as {tokenizer_source.name} has"
+        )
     return frozenset(ids)

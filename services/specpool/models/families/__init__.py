@@ -40,7 +40,7 @@ def obstacle(config: Any) -> str | None:
 
 
 def describe(config: Any) -> Description:
-    """For a config that has no obstacle."""
+    """The config must have no obstacle."""
     config = config.get_text_config()
     family, windows = FAMILIES[config.model_type], window_tokens(config)
     usual: dict[str, Any] = {"epsilon": config.rms_norm_eps, "activation": ACTIVATIONS[_activation(config)]}

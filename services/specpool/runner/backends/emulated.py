@@ -178,7 +178,7 @@ def _choose(segment: Segment, position: int, pair: Pair, chained: Sequence[Choic
 
 
 def _lead(sampler: Sampler, position: int, pair: Pair) -> float:
-    """Of the first token's logit over the second's, with the noise added."""
+    """How far the first token's logit is above the second's, with the noise added."""
     first, second = gumbel_pair(sampler.seed_key, position, pair)
     return _LEAD + sampler.temperature * (first - second)
 

@@ -11,6 +11,7 @@ from specpool.models.description import Description, Experts, Linear, Part, line
 from specpool.runner.weights import formats
 from specpool.runner.weights.stored import StoredModule, StoredTensors
 from specpool.runner.weights.weight import MisfitError, Weight, stacked
+from specpool.spec_decode.proposer import SELF
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class WeightFiles:
             self.head = Linear((Part(outputs, vocabulary.stored_outputs, vocabulary.outputs),), hidden)
 
     def close(self) -> None:
-        """Once the whole model has been read."""
+        """Call it once the whole model has been read, since it warns of biases that were not."""
         self._tensors.close()
         if unused := self._unused_biases:
             message = "ignoring %d biases of %s, such as %s, since its config does not call for them"
@@ -72,7 +73,7 @@ class WeightFiles:
         return self._checkpoint.refuse(f"the kernels cannot run {matrix.parts[0].module}: {reason}")
 
     def bias(self, matrix: Linear, rows: torch.Tensor) -> torch.Tensor | None:
-        """In float32. transformers starts a missing bias at zero."""
+        """Returns float32. transformers starts a missing bias at zero."""
         if not any(part.is_biased for part in matrix.parts):
             return None
         bias = torch.zeros(len(rows))
@@ -92,7 +93,7 @@ class WeightFiles:
     def _span(self, part: Part, depth: int, rows: slice) -> Weight:
         weight = formats.read_rows(StoredModule(self._tensors, part), self._checkpoint.scheme, depth, rows)
         # A copy of the target is rounded further, even from weights that were published in 8 bits.
-        is_rounded_again = self._checkpoint.method == "self" and weight.form in ("int8", "fp8")
+        is_rounded_again = self._checkpoint.method == SELF and weight.form in ("int8", "fp8")
         as_floats = is_rounded_again or (weight.form != "none" and part.module in self._as_floats)
         return Weight(weight.dense()) if as_floats else weight
 

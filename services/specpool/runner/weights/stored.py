@@ -64,7 +64,7 @@ class StoredModule:
         return self.tensors.read(name, (count, *shape), slice(index, index + 1), *within, dtypes=dtypes)[0]
 
     def rows(self, name: str, shape: tuple[int, int], rows: slice, dtypes: tuple[str, ...] = FLOATS) -> torch.Tensor:
-        """Of a matrix that lies as the family's weights do. `shape` and the result have the outputs first."""
+        """Reads rows of a matrix that may be stored transposed. `shape` and the result have the outputs first."""
         if self.part.is_transposed:
             return self.read(name, shape[::-1], slice(None), rows, dtypes=dtypes).T
         return self.read(name, shape, rows, dtypes=dtypes)

@@ -45,7 +45,7 @@ class Weight:
         return replace(self, values=_bytes_of(self.values)[index].view(self.values.dtype), scales=scales, zeros=zeros)
 
     def columns(self, first: int, end: int) -> "Weight":
-        """With groups that the kernels take: a power of two, up to MOST_GROUP."""
+        """Those columns, in groups that the kernels take: a power of two, up to MOST_GROUP."""
         depth = self.values.shape[1]
         if self.scales is None:
             return replace(self, values=self.values[:, first:end])
@@ -60,7 +60,7 @@ class Weight:
         return replace(self, values=self.values[:, first:end], scales=self.scales[:, index], zeros=zeros, group=group)
 
     def dense(self) -> torch.Tensor:
-        """In float32, with each column at its input."""
+        """The weights in float32, with the columns in the order of their inputs."""
         values = _fp4(self.values) if self.form == "mxfp4" else self.values.float()
         if self.scales is None:
             return values
@@ -78,7 +78,7 @@ class Weight:
 
 
 def stacked(weights: Sequence[Weight]) -> Weight:
-    """Each one's outputs after the last's."""
+    """One matrix, in which each weight's outputs follow those of the one before."""
     first, *rest = weights
     if not rest:
         return first

@@ -48,7 +48,7 @@ class VersionFolder:
         raise ValueError(f"{self._state} is damaged, or is for another model or release; remove it to start again")
 
     def change(self, old: Lineup, new: Lineup) -> bool:
-        """Only if no other worker has come first. A new candidate is taken from `staged`."""
+        """Returns False if another worker has come first. A new candidate is taken from `staged`."""
         if not (lock := self.lock("state")):
             return False
         with lock:

@@ -110,9 +110,8 @@ class Learner:
         base = self._learning.checkpoint
         module = LoraModule(version, str(self._folder.path / version), base.name)
         (adapter,) = open_adapters([module], str(base.folder), base)
-        if {name: each.a.shape[0] for name, each in adapter.modules.items()} != dict.fromkeys(
-            learned_modules(base), RANK
-        ):
+        ranks = {name: each.a.shape[0] for name, each in adapter.modules.items()}
+        if ranks != dict.fromkeys(learned_modules(base), RANK):
             raise StartupError(f"{version} has other modules or another rank than this release trains")
         self._learning.model.swap_adapter(slot, PeftWeights(adapter))
 

@@ -42,7 +42,7 @@ _TIMEOUT_S = 600
 
 
 def runnable_kernels() -> list[str]:
-    """Best first."""
+    """The kernels that this CPU can run, best first."""
     try:
         words = set(Path("/proc/cpuinfo").read_text().split())
     except OSError:
@@ -86,7 +86,7 @@ def load_library(flags: list[str]) -> ctypes.CDLL:
 
 
 def build_all() -> None:
-    """Into the installed package, for an image that has no compiler and does not know its CPU."""
+    """Compiles into the installed package, for an image that has no compiler and does not know its CPU."""
     _BUILT.mkdir(exist_ok=True)
     if platform.machine() != "x86_64":
         return

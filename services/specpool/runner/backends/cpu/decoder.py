@@ -6,19 +6,19 @@ from specpool.models.checkpoint import Checkpoint
 from specpool.models.description import Attention, Description, Experts, Fusion, GatedDelta, Layer, Mlp, Rope
 from specpool.runner import rope
 from specpool.runner.backends.cpu import abi
-from specpool.runner.backends.cpu.packing import Packer
+from specpool.runner.backends.cpu.packing import WeightPacker
 from specpool.runner.kv_layout import KvLayout, KvPlace
 from specpool.runner.weights.taps import TapWeights, tap_weights
 
 
 class DecoderBuilder:
-    def __init__(self, description: Description, packer: Packer) -> None:
+    def __init__(self, description: Description, packer: WeightPacker) -> None:
         self._description = description
         self._packer, self._files = packer, packer.files
         self._ropes: dict[Rope, int] = {}
 
     def build(self, checkpoint: Checkpoint, layout: KvLayout) -> abi.Decoder:
-        """It lacks only its KV."""
+        """The decoder that it returns lacks only its KV."""
         description, packer, files = self._description, self._packer, self._files
         layers = list(map(self._layer, description.layers, layout.places))
         tables = [rope.frequencies(checkpoint.text_config, each) for each in self._ropes]

@@ -1,8 +1,8 @@
 """Heads on the native kernels."""
 
-import ctypes
 import time
 from collections.abc import Sequence
+from ctypes import byref, c_void_p
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ Floats = NDArray[np.float32]
 
 
 class NativeHead(NativeModel):
-    """One that drafts token by token. Its state after each pass stands in for the next draft token's feature."""
+    """A head that drafts token by token. Its state after a pass stands in for the next draft token's feature."""
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
         features, at = self._features_of(segments), 0
@@ -74,15 +74,15 @@ class NativeBlockHead(NativeHead):
     def _store_context(self, segments: Sequence[Segment]) -> None:
         features, batch = self._features_of(segments), self._batch([each._replace(logit_rows=0) for each in segments])
         self._decoder.fusion.features = features.ctypes.data
-        self._call("store_context", ctypes.byref(self._decoder), _at(batch.buffer_info()[0]), len(segments))
+        self._call("store_context", byref(self._decoder), c_void_p(batch.buffer_info()[0]), len(segments))
 
     def _extend(self, drafts: list[tuple[Segment, list[Choice]]], outputs: Logits, states: Floats) -> None:
-        """By one token each, unless its logits are spoilt."""
+        """Adds one token to each draft, unless its logits are not finite."""
         histories = [History(each.row.tokens, [choice.token for choice in draft]) for each, draft in drafts]
         if self._block.markov and drafts:
             before = [draft[-1].token if draft else each.tokens[-1] for each, draft in drafts]
             rows, bias = self._table[before].float().numpy(), np.empty_like(outputs)
-            self._call("multiply", ctypes.byref(self._bias), _at(rows.ctypes.data), len(rows), _at(bias.ctypes.data))
+            self._call("multiply", byref(self._bias), c_void_p(rows.ctypes.data), len(rows), c_void_p(bias.ctypes.data))
             outputs, states = outputs + bias, np.concatenate([states, rows], axis=1)
         for (each, draft), history, logits, state in zip(
             drafts, histories, self._for_all_tokens(outputs), states, strict=True
@@ -97,7 +97,4 @@ class NativeBlockHead(NativeHead):
             draft.append(choice)
 
     def _call(self, name: str, *arguments: object) -> None:
-        getattr(self._library, f"specpool_{name}")(_at(self._runtime), *arguments)
-
-
-_at = ctypes.c_void_p
+        getattr(self._library, f"specpool_{name}")(c_void_p(self._runtime), *arguments)

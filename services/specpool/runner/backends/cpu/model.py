@@ -13,7 +13,7 @@ from specpool.models.checkpoint import Checkpoint
 from specpool.models.description import UNPROPOSED
 from specpool.runner.backends.cpu import abi
 from specpool.runner.backends.cpu.decoder import DecoderBuilder
-from specpool.runner.backends.cpu.packing import Packer
+from specpool.runner.backends.cpu.packing import WeightPacker
 from specpool.runner.input_batch import Segment
 from specpool.runner.kv import KvStore
 from specpool.runner.kv_layout import KvLayout, KvSpace
@@ -59,7 +59,7 @@ class NativeModel(HostModel):
         self._head_values = BLOCK_TOKENS * heads.size
 
         files, panel = WeightFiles(checkpoint, description), library.specpool_panel_width()
-        self._packer = Packer(files, adapters, self._kv_dtype, quantization, panel)
+        self._packer = WeightPacker(files, adapters, self._kv_dtype, quantization, panel)
         self._decoder = DecoderBuilder(description, self._packer).build(checkpoint, layout)
         self._decoder.kv_format = abi.DTYPES[self._kv_dtype]
         self._read_rest(files)
@@ -80,11 +80,8 @@ class NativeModel(HostModel):
             self._features = features = torch.empty(blocks, BLOCK_TOKENS, size, dtype=torch.bfloat16)
             self._decoder.taps.features = features.data_ptr()
         self._states = torch.empty(states * self.kv_space.groups.state_size, self.block_bytes, dtype=torch.uint8)
-        self._decoder.kv, self._decoder.states, self._decoder.kv_blocks = (
-            self._kv.data_ptr(),
-            self._states.data_ptr(),
-            blocks,
-        )
+        self._decoder.kv, self._decoder.states = self._kv.data_ptr(), self._states.data_ptr()
+        self._decoder.kv_blocks = blocks
         return KvStore([self._kv.view(-1, blocks, self._head_values)], host_blocks, self._states, features)
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
@@ -97,7 +94,7 @@ class NativeModel(HostModel):
         """For a subclass that has weights outside the decoder."""
 
     def _run(self, segments: Sequence[Segment]) -> Logits:
-        """With a column for each row of the output head."""
+        """Runs the pass. Its logits have a column for each row of the output head."""
         batch, rows = self._batch(segments), sum([each.logit_rows for each in segments])
         if rows > len(self._outputs):
             self._outputs = np.empty((rows, self._outputs.shape[1]), np.float32)

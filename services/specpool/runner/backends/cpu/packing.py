@@ -41,7 +41,7 @@ class Arena:
         return taken.view(dtype)[:count]
 
 
-class Packer:
+class WeightPacker:
     """Owns the memory behind every pointer that it returns."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Packer:
         self._arena = Arena()
         self._loras: list[tuple[Linear, torch.Tensor, ctypes.Array[abi.Lora]]] = []  # with the matrix's rows
 
-    def for_files(self, files: WeightFiles) -> "Packer":
+    def for_files(self, files: WeightFiles) -> "WeightPacker":
         """For another checkpoint's weights, in the same memory. They have no adapters, and are rounded to 8 bits."""
         other = copy.copy(self)
         other.files, other.adapters, other._form = files, (), "int8"
@@ -121,10 +121,8 @@ class Packer:
                 first, panels = piece, self._padded(outputs) // self._panel
                 rests = [self._arena.zeros(panels * each[0].numel(), each.dtype) for each in arrays]
                 matrix.weights, matrix.scales, *_ = *(each.data_ptr() for each in rests), None
-                matrix.format, matrix.group = (
-                    abi.FORMS.get(piece.form, abi.DTYPES[self._dtype]),
-                    piece.group or MOST_GROUP,
-                )
+                matrix.format = abi.FORMS.get(piece.form, abi.DTYPES[self._dtype])
+                matrix.group = piece.group or MOST_GROUP
                 matrix.order = None if piece.order is None else self.keep(piece.order, torch.int32)
             elif not piece.is_like(first):
                 raise self.files.misfit(linear, UNLIKE)
@@ -148,7 +146,7 @@ class Packer:
         return Weight(weight.values.to(self._dtype)) if weight.form == "none" else weight
 
     def _with_padding(self, rows: torch.Tensor) -> torch.Tensor:
-        """The last fills up its panel. The kernels store no output of those."""
+        """Repeats the last row to fill up its panel. The kernels store no output of the repeats."""
         return torch.cat([rows, rows[-1:].repeat(-len(rows) % self._panel)])
 
     def _padded(self, count: int) -> int:

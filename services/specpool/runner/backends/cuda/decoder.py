@@ -100,7 +100,7 @@ class Decoder:
                 states = self.hidden(Batch(*own, starts, sizes[step], tile_parts, batch.blocks), cache)
 
     def summed(self, x: torch.Tensor) -> torch.Tensor:
-        """Over the ranks."""
+        """Adds up the ranks' values of `x`."""
         if self._group is None:
             return x
         if not self._deterministic or self._group.size() == 2:

@@ -10,7 +10,7 @@ from specpool.runner.backends.cuda.weights import Attention
 
 
 class HeadDecoder(Decoder):
-    """One that drafts token by token."""
+    """A head that drafts token by token."""
 
     features: torch.Tensor  # bfloat16, with a row for each token of the next pass. Its shard sets and fills this
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from specpool.runner.backends.cuda.streams import Mark
+from specpool.runner.backends.cuda.streams import Event
 
 Outcome = TypeVar("Outcome")
 
@@ -17,8 +17,8 @@ _POLL_S = 0.00025
 class Launch(Generic[Outcome]):
     """The device reaches `start` only when the pass before has ended, so time in its queue is not counted."""
 
-    start: Mark
-    end: Mark
+    start: Event
+    end: Event
     join_ranks: Callable[[], object]
     read: Callable[[], Outcome]  # from pinned memory that is this launch's alone
     guarded: Callable[[], AbstractContextManager[None]]

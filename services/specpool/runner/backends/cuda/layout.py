@@ -72,7 +72,7 @@ class Matrix(NamedTuple):
 
 
 class Lora(NamedTuple):
-    """Grouped by adapter."""
+    """Its matrices are grouped by adapter."""
 
     shrink: Matrix  # as many outputs for each of the stacked projections
     expands: tuple[Matrix, ...]  # one for each of those

@@ -45,7 +45,7 @@ class GpuModel:
         self.kv_space = KvSpace(groups=self._shard.decoder.layout.groups)
 
     def free_bytes(self) -> int:
-        """On the fullest rank, with every graph captured and after the largest pass. Comes before `allocate_kv`."""
+        """The least on any rank, with every graph captured and after the largest pass. Ask before `allocate_kv`."""
         runs = blocks_for(1 + self._shapes.chain_width)
         self.allocate_kv((runs + 1) * len(self.kv_space.groups.windows), states=1)
         # With every option, since CUDA loads a kernel at its first use, and could then stall behind a transfer.
@@ -86,12 +86,12 @@ class GpuModel:
     def sample(self, segments: Sequence[Segment]) -> Launch[DeviceSamplerOutput]:
         (packed, placed, bucket), stream = self._pack(segments), self._stream
         with self._guarded():
-            start = stream.mark()
+            start = stream.record()
             self._shard.feed(segments)
             join_ranks = self._ranks.issue(COLLECTIVE, "run", packed, bucket, 0)
             # The layers are running by now, so a grammar's masks cost the device no time.
             runs = self._run_heads(self._encoder.encode(segments, placed))
-            return Launch(start, stream.mark(), join_ranks, lambda: DeviceSamplerOutput(runs), self._guarded)
+            return Launch(start, stream.record(), join_ranks, lambda: DeviceSamplerOutput(runs), self._guarded)
 
     def chain(self, segments: Sequence[Segment], steps: Sequence[int]) -> Launch[list[list[Choice]]]:
         """Each segment goes on for its own number of draft tokens; one with none only computes its KV."""
@@ -114,7 +114,7 @@ class GpuModel:
         with self._guarded():
             words, masks, changes, _ = self._encoder.encode(segments, placed)
             words[:, layout.ROOM] = [steps[index] for index in drafting]
-            start = stream.mark()
+            start = stream.record()
             if first:
                 shard.feed(earlier)
                 shard.run(first[0], first[2], CONTEXT if block else 0)
@@ -123,7 +123,7 @@ class GpuModel:
                 shard.feed(segments)
                 shard.sampler.load(words, masks, bucket)
                 shard.run(packed, bucket, longest)
-            output, end = stream.download(shard.sampler.output[:longest, : len(drafting)]), stream.mark()
+            output, end = stream.download(shard.sampler.output[:longest, : len(drafting)]), stream.record()
 
         def read() -> list[list[Choice]]:
             drafts: list[list[Choice]] = [[] for _ in steps]

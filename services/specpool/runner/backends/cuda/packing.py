@@ -23,6 +23,7 @@ CONTEXT = -1  # in place of a number of steps: the pass in which a head makes KV
 
 _HEAD_ROWS = 256  # at a time, which bounds the memory for logits
 _LEAST_STRIDE = 32
+_TOKENS, _POSITIONS, _TABLES, _FORKS, _PARTS, _PARTIALS, _ADAPTERS, _SPANS = range(TOKEN_FIELDS)  # as in layout.Batch
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Shapes:
 
     @property
     def requests(self) -> int:
-        """That can have logits in one pass. Prefills come on top of the batch, and each is longer than a block."""
+        """How many can have logits in one pass. Prefills come on top of the batch, and each is longer than a block."""
         most = max(self.limits.max_tokens // self.block.size, 1) if self.block else self.limits.max_tokens
         return min(self.limits.batch_size + self.limits.max_tokens // BLOCK_TOKENS + 1, most)
 
@@ -61,17 +62,17 @@ class Shapes:
 
     @property
     def capacity(self) -> int:
-        """Tokens."""
+        """The most tokens that any graph takes."""
         return max(self.buckets[-1], self.chain_width * self.bucket(self.requests) * self.drafts, 4)
 
     @cached_property
     def head_buckets(self) -> tuple[int, ...]:
-        """Rows of logits."""
+        """The buckets of the output head, in rows of logits."""
         return tuple(size for size in self.buckets if size <= _HEAD_ROWS)
 
     @property
     def slots(self) -> int:
-        """For block tables, and as many for priors. None of two passes in a row has to give its slot up."""
+        """How many block tables the device holds, and as many priors. That is enough for any two passes in a row."""
         return max(self.limits.max_requests, 2 * replace(self, block=None).requests)
 
     @property
@@ -84,15 +85,17 @@ class Shapes:
         return self.buckets[bisect_left(self.buckets, count)]
 
     def graphs(self) -> Iterator[tuple[int, int]]:
-        """By bucket and steps. A plain pass has 0 steps."""
+        """The bucket and the steps of each graph to capture. A plain pass has 0 steps."""
         lengths = [self.chain_steps] if self.block else range(1, 1 + self.chain_steps)
         for size in self.buckets:
-            yield from [(size, 0), *[(size, CONTEXT)] * bool(self.block)]
+            yield size, 0
+            if self.block:
+                yield size, CONTEXT
             yield from ((size, steps) for steps in lengths if size <= self.bucket(self.requests))
 
 
 class Placed(NamedTuple):
-    """Each has an entry for each segment."""
+    """Where the segments lie in a pass. Each array has an entry for each segment."""
 
     ends: NDArray[np.int64]  # among the pass's tokens
     lengths: NDArray[np.int32]  # of its history
@@ -166,7 +169,7 @@ class Packer:
         )
         ends, lengths, count = sizes.cumsum(), starts + sizes, len(tokens)
         words = np.zeros((FIELDS, self._tiling.tiles(size)), np.int32)
-        words[3], words[4], words[6] = space.blocks, 1, -1
+        words[_FORKS], words[_PARTS], words[_ADAPTERS] = space.blocks, 1, -1
         changes = np.array([places, changed], np.int64) if changed else None
         if count:
             # The kernels do not check their indices, and a stray one would cost the whole CUDA context.
@@ -180,12 +183,11 @@ class Packer:
                 raise IndexError("a segment has a block that does not exist")
             if adapters.max() > self._adapters or (space.groups.count > 1 and forks.max() >= 0):
                 raise IndexError("a segment has an adapter that does not exist, or is a leaf among several KV groups")
-            by_token = np.array([lengths - ends, slots * width, forks, ends - sizes, adapters - 1]).repeat(
-                sizes, axis=1
-            )
-            indices = np.arange(count)
-            words[0, :count], words[1, :count], words[2:4, :count] = tokens, indices + by_token[0], by_token[1:3]
-            words[6, :count], words[7, ends - sizes] = by_token[4], sizes
+            by_segment = np.array([lengths - ends, slots * width, forks, ends - sizes, adapters - 1])
+            by_token, indices = by_segment.repeat(sizes, axis=1), np.arange(count)
+            words[_TOKENS, :count], words[_POSITIONS, :count] = tokens, indices + by_token[0]
+            words[_TABLES : _FORKS + 1, :count] = by_token[1:3]
+            words[_ADAPTERS, :count], words[_SPANS, ends - sizes] = by_token[4], sizes
             self._tile(words, indices - by_token[3])
         is_leaf = forks >= 0
         leaves = _leaf_copies([each for each in segments if each.fork is not None]) if is_leaf.any() else None
@@ -196,15 +198,15 @@ class Packer:
         (tile_tokens, most_parts, shares), count = self._tiling, len(depths)
         (starts,) = (depths % tile_tokens == 0).nonzero()
         sizes = np.concatenate([starts[1:], [count]]) - starts
-        keys = words[1, starts] + sizes
+        keys = words[_POSITIONS, starts] + sizes
         parts = np.maximum(np.minimum(np.minimum(keys * shares // keys.sum(), keys // LEAST_PART), most_parts), 1)
         entries = np.array([starts, sizes, parts - parts.cumsum()]).repeat(parts, axis=1)
         entries[2] += np.arange(entries.shape[1])
         words[TOKEN_FIELDS:, : entries.shape[1]] = entries
         if entries.shape[1] > len(starts):
-            words[4, :count] = parts.repeat(sizes)
+            words[_PARTS, :count] = parts.repeat(sizes)
             partials = (parts * (parts > 1)).repeat(sizes)
-            words[5, :count] = partials.cumsum() - partials
+            words[_PARTIALS, :count] = partials.cumsum() - partials
 
 
 def _leaf_copies(leaves: Sequence[Segment]) -> NDArray[np.int64] | None:

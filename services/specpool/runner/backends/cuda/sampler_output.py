@@ -12,7 +12,7 @@ from specpool.v1.common_pb2 import Logprob, TokenLogprobs
 
 
 class Sampled(NamedTuple):
-    """For the rows of one run of the head."""
+    """What one run of the output head has sampled, by row."""
 
     words: NDArray[np.int32]  # [rows, OUTPUT_WORDS]
     # If any request wants them: the log probabilities of the drawn token, of the one that follows among the row's own
@@ -24,7 +24,7 @@ class Sampled(NamedTuple):
 
 class DeviceSamplerOutput:
     def __init__(self, runs: Sequence[Sampled]) -> None:
-        """All but the last have equally many rows."""
+        """All the runs but the last have equally many rows."""
         self._runs = runs
         self._tokens: list[int] = [token for run in runs for token in run.words[:, layout.TOKEN].tolist()]
 

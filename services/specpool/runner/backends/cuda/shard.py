@@ -92,18 +92,14 @@ class Shard:
 
     def allocate_kv(self, blocks: int, host_blocks: int, states: int) -> None:
         """Graphs have the KV's address in them, so they are captured anew."""
-        shapes, samples = self._shapes, self._rank.index == 0
+        shapes, samples, weights = self._shapes, self._rank.index == 0, self.decoder.weights
+        groups, block_bytes = self.decoder.layout.groups, self.decoder.layout.block_bytes
         self._graphs.clear()
         self.heads.clear()
         self.stream.release()
         with self.stream.current():
             # A block is contiguous, so that it moves in one copy. The last is the spare one, for padding.
             self._kv = self.states.new_empty(blocks + 1, *self.block_shape)
-            groups, block_bytes, weights = (
-                self.decoder.layout.groups,
-                self.decoder.layout.block_bytes,
-                self.decoder.weights,
-            )
             features = self.states.new_empty(blocks + 1, BLOCK_TOKENS, self._feature_size, dtype=torch.bfloat16)
             recurrent = self.states.new_empty(states + 1, groups.state_size, block_bytes, dtype=torch.uint8)
             self._cache = Cache(self._kv, recurrent.view(torch.float32).flatten(1), features)
@@ -138,7 +134,7 @@ class Shard:
             self.stream.upload(words, self.decoder.features.view(torch.int16))
 
     def run(self, packed: Packed, bucket: int, steps: int) -> Later | None:
-        """Rank 0 has more to queue, and marks the end itself."""
+        """Rank 0 has more to queue, and records the end itself."""
         with self.stream.current():
             self.stream.upload(packed.words.ravel(), self._words)
             if packed.changes is not None:
@@ -150,7 +146,7 @@ class Shard:
                 self._kv[own, :, :, :, places] = self._kv[other, :, :, :, places]
                 if self._feature_size:
                     self._cache.features[own, places] = self._cache.features[other, places]
-            return Later(self.stream.mark().wait) if self._rank.index else None
+            return Later(self.stream.record().wait) if self._rank.index else None
 
     def _batch(self, tokens: int) -> Batch:
         words = self._words[: layout.FIELDS * self.decoder.tiling.tiles(tokens)].view(layout.FIELDS, -1)

@@ -16,7 +16,7 @@ from specpool.host.resources import free_memory_bytes
 Body = Callable[[], None]
 
 
-class Mark(Protocol):
+class Event(Protocol):
     """A point in a stream's work."""
 
     def is_reached(self) -> bool: ...
@@ -27,7 +27,7 @@ class Mark(Protocol):
         """By the device's clock, once both are reached."""
 
 
-class _CudaMark:
+class _CudaEvent:
     def __init__(self) -> None:
         # A blocking event lets the thread sleep, where it would otherwise spin on a core.
         self._event: Any = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
@@ -39,11 +39,11 @@ class _CudaMark:
     def wait(self) -> None:
         self._event.synchronize()
 
-    def seconds_since(self, earlier: "_CudaMark") -> float:
+    def seconds_since(self, earlier: "_CudaEvent") -> float:
         return float(earlier._event.elapsed_time(self._event)) / 1000
 
 
-class _HostMark:
+class _HostEvent:
     """A CPU has done its work already. It says so only when asked again, so that passes overlap as on a GPU."""
 
     def __init__(self) -> None:
@@ -57,12 +57,12 @@ class _HostMark:
     def wait(self) -> None:
         self._is_known = True
 
-    def seconds_since(self, earlier: "_HostMark") -> float:
+    def seconds_since(self, earlier: "_HostEvent") -> float:
         return self._reached_s - earlier._reached_s
 
 
 class Stream:
-    """A device's default stream. Only `wait`, its own or a mark's, makes the host wait for it."""
+    """A device's default stream. Only `wait`, its own or an event's, makes the host wait for it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -81,13 +81,13 @@ class Stream:
         return into.copy_(source, non_blocking=True)
 
     def download(self, tensor: torch.Tensor) -> NDArray[Any]:
-        """The array is the caller's own, and is filled by the time that a later mark is reached."""
+        """The array is the caller's own, and is filled by the time that a later event is reached."""
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self._is_cuda)
         return pinned.copy_(tensor, non_blocking=True).numpy()
 
-    def mark(self) -> Mark:
-        """After all the work so far. The stream must be current."""
-        return _CudaMark() if self._is_cuda else _HostMark()
+    def record(self) -> Event:
+        """An event that follows all the work so far. The stream must be current."""
+        return _CudaEvent() if self._is_cuda else _HostEvent()
 
     def wait(self) -> None:
         if self._is_cuda:
@@ -108,7 +108,7 @@ class Stream:
         return graph.replay
 
     def release(self) -> None:
-        """After the graphs have been dropped."""
+        """Frees the graphs' memory, once they have been dropped."""
         if self._is_cuda:
             self._pool = None
             gc.collect()  # now, since a graph that died during a capture would spoil it

@@ -145,7 +145,7 @@ class Loader:
 
     def load(self, taps: TapWeights | None = None) -> Weights:
         description, files, ranks = self._description, self._files, self._rank.count
-        heads, delta = description.heads, description.delta_heads
+        heads, delta, vocabulary = description.heads, description.delta_heads, description.vocabulary
         embedding = files.weight(files.embedding, torch.arange(description.vocab_size)).values.to(
             self._device, self._dtype
         )
@@ -154,11 +154,7 @@ class Loader:
             head = (
                 self._matrices.load(files.head, form=form) if files.head else packed(quantize(Weight(embedding), form))
             )
-        layers, as_head, vocabulary = (
-            list(map(self._layer, description.layers)),
-            self._as_head(),
-            description.vocabulary,
-        )
+        layers, as_head = list(map(self._layer, description.layers)), self._as_head()
         files.close()
         return Weights(
             Heads(heads.queries // ranks, max(heads.kv // ranks, 1), heads.size),

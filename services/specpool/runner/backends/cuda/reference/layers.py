@@ -120,7 +120,7 @@ def combine(results: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
 
 def blocks_at(batch: Batch, group: Group, positions: torch.Tensor) -> torch.Tensor:
-    """For some positions of each token's row."""
+    """The blocks that hold some positions of each token's row."""
     return batch.blocks[batch.tables[:, None] + positions // BLOCK_TOKENS * group.groups + group.group]
 
 

@@ -78,7 +78,7 @@ def _mix(bits: torch.Tensor) -> torch.Tensor:
 
 
 def _shifted(bits: torch.Tensor, shift: int) -> torch.Tensor:
-    """As if unsigned."""
+    """Shifts right as if the bits were unsigned."""
     return (bits >> shift) & ((1 << 64 - shift) - 1)
 
 
