@@ -50,7 +50,9 @@ target:
   sharedMemory: 1Gi  # /dev/shm, for NCCL
   loadSeconds: 3600  # to download and load, before the startup probe gives up
   stallSeconds: 60  # that the model loop may stand still, before the liveness probe fails
-  drainSeconds: 120  # to hand over or finish its requests
+  # To hand over or finish its requests. When the model changes, the last old target has nobody to hand over to, so
+  # this must cover your longest answer.
+  drainSeconds: 120
   rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # needs no spare GPU
   disruptionBudget: {enabled: true, maxUnavailable: 1}
 
@@ -98,7 +100,7 @@ gateway:
   resources:
     requests: {cpu: "1", memory: 1Gi}
   loadSeconds: 600
-  outageSeconds: 900  # that requests wait for Redis or a target. With one target, it must cover loading the model
+  outageSeconds: 900  # that requests wait for Redis or a target. With one target or none, it must cover loading the model
   drainDelaySeconds: 5  # that a terminating gateway still takes requests, while load balancers catch up
   drainSeconds: 300
   connectionAgeSeconds: 60  # after which a client connects again, and so finds new gateways
@@ -137,11 +139,15 @@ autoscaler:
   enabled: true
   mode: Auto  # or Recommend
   budget: 2  # devices
+  sharedBudget: ""  # a GPUBudget to share with other releases: see examples/gpu-budget.yaml. budget stays this one's most
+  # minReplicas: 0 scales an idle pool to zero. If anything but the operator does that, such as KEDA, put
+  # --ready-without-targets in gateway.args.
   target: {minReplicas: 1, maxReplicas: 64, costWeight: 1}
   draft: {minReplicas: 0, maxReplicas: 64, costWeight: 1}
   objectives: {timeToFirstToken: 2s, timePerToken: 25ms}  # for nine requests in ten; null drops one
   stabilization: {scaleUp: 30s, scaleDown: 5m}
   metricsWindow: 30s
+  schedulingTimeout: 5m  # replicas that no node takes for this long are given back
   args: []
   replicas: 1
   resources:

@@ -33,6 +33,7 @@ def needed(clients, scrapers):
         # From, to, and TCP ports.
         (["gateway", "test"], ["target"], [STREAM]),
         (["gateway", "target"], ["draft"], [STREAM]),
+        (["gateway"], ["gateway"], [STREAM]),
         (["target"], ["target"], PORTS),
         (["draft"], ["draft"], PORTS),
         (["gateway", "target", "draft"], ["redis"], [REDIS]),
@@ -170,15 +171,15 @@ def test_what_is_dialled_by_address_goes_round_the_sidecars_and_the_rest_through
     assert {each[native] for each in notes.values()} == {"true"}
     for role in ("target", "draft"):
         assert [port for port in (GRPC, STREAM, METRICS, NCCL) if takes_in(notes[role], port)] == [GRPC]
-    assert [port for port in (HTTP, GRPC, METRICS) if takes_in(notes["gateway"], port)] == [HTTP, GRPC]
+    assert [port for port in (HTTP, GRPC, STREAM, METRICS) if takes_in(notes["gateway"], port)] == [HTTP, GRPC]
     assert takes_in(notes["redis"], REDIS)
     for role in ("gateway", "target", "draft", "test"):
         assert [port for port in (GRPC, STREAM, REDIS) if lists(notes[role][skipped], port)] == [STREAM]
 
 
-def test_workers_listen_on_the_stream_port_and_all_who_dial_it_have_the_pools_secret():
+def test_members_listen_on_the_stream_port_and_all_who_dial_it_have_the_pools_secret():
     containers = {role: each["spec"]["containers"][0] for role, each in templates(rendered(WITH_DRAFTS)).items()}
-    for role in ("target", "draft"):
+    for role in ("gateway", "target", "draft"):
         assert f"--stream-port={STREAM}" in containers[role]["args"]
         assert {"name": "stream", "containerPort": STREAM} in containers[role]["ports"]
     secret = {"secretKeyRef": {"name": "llm-specpool-pool", "key": "secret"}}

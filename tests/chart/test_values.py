@@ -22,6 +22,7 @@ ONE_OF_EACH = (
     "httpRoute.enabled=true,httpRoute.parentRefs[0].name=shared",
     "inferencePool.name=pool,inferencePool.endpointPicker.service=picker",
     "jobs.podAnnotations.a=b",
+    "autoscaler.sharedBudget=gpus,autoscaler.target.minReplicas=0",
 )
 
 
@@ -83,6 +84,9 @@ def test_the_schema_names_every_wrong_field():
         "httpRoute.parentRefs[0].namespace": "has-no-name",
         "inferencePool.endpointPicker.failureMode": "Open",
         "jobs.podAnnotations.a": "1",
+        "autoscaler.target.minReplicas": "-1",
+        "autoscaler.schedulingTimeout": "5 minutes",
+        "autoscaler.sharedBudget": "GPUs",
     }
     flags = [f"--set={field}={value}" for field, value in wrong.items()]
     result = subprocess.run([conda(*HELM_3) / "helm", "template", CHART, *flags], capture_output=True, text=True)
@@ -101,6 +105,7 @@ def test_the_schema_names_every_wrong_field():
         (r"commonLabels.app\.kubernetes\.io/name=a", "commonLabels cannot set app.kubernetes.io/name"),
         ("target.gpu.resource=", "target.resourceClaims must claim the GPUs"),
         ("models.prefetch.enabled=true", "needs a models.cache that pods share"),
+        ("autoscaler.sharedBudget=a,autoscaler.enabled=false", "autoscaler.sharedBudget needs the operator"),
         ("redis.clientCertSecret=a", "redis.clientCertSecret needs TLS"),
         ("redis.tls.secretName=a,redis.external.host=b", "redis.tls is for the chart's own"),
         ("httpRoute.enabled=true", "httpRoute.parentRefs must name"),

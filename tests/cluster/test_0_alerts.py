@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import yaml
 
 from cluster.lab import programs
@@ -11,7 +12,7 @@ from support.programs import run
 POOL = 'namespace="ns",release="llm"'
 
 # For each alert: the series, with their values when all is well and when it should fire.
-RISING, FAST, STILL = "0+60x90", "0+6000x90", "0+0x90"
+RISING, FAST, STILL, ONE = "0+60x90", "0+6000x90", "0+0x90", "1+0x90"
 CASES = {
     "CannotServe": [("specpool_pool_targets{", "2+0x90", STILL)],
     "RedisUnreachable": [("specpool_registered{", "1+0x90", STILL)],
@@ -44,29 +45,68 @@ CASES = {
 }
 
 
-def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
-    chart = monitored_release()
-    rules = {rule["alert"]: rule for rule in chart["PrometheusRule"]["spec"]["groups"][0]["rules"]}
-    assert rules.keys() == {f"Specpool{name}" for name in CASES}
+@pytest.fixture(scope="module")
+def promtool(tmp_path_factory):
+    return programs.promtool(tmp_path_factory.mktemp("promtool"))
 
-    def case(name, series, fires):
-        rule = rules[f"Specpool{name}"]
-        alert = {
-            "exp_labels": rule["labels"] | {"namespace": "ns", "release": "llm"},
-            "exp_annotations": rule["annotations"],
-        }
-        check = {"eval_time": "80m", "alertname": rule["alert"], "exp_alerts": [alert] * fires}
-        return {"interval": "1m", "input_series": series, "alert_rule_test": [check]}
 
-    tests = [case("CannotServe", [], True), case("NoOperator", [], True)]
+def check(promtool, folder, cases, *settings):
+    """Each case has an alert, the series, and whether it fires after 80 minutes."""
+    spec = monitored_release(*settings)["PrometheusRule"]["spec"]
+    rules = {rule["alert"].removeprefix("Specpool"): rule for rule in spec["groups"][0]["rules"]}
+    assert rules.keys() == CASES.keys()
+
+    def test(name, series, fires):
+        labels = rules[name]["labels"] | {"namespace": "ns", "release": "llm"}
+        alert = {"exp_labels": labels, "exp_annotations": rules[name]["annotations"]}
+        expected = {"eval_time": "80m", "alertname": rules[name]["alert"], "exp_alerts": [alert] * fires}
+        inputs = [{"series": name, "values": values} for name, values in series.items()]
+        return {"interval": "1m", "input_series": inputs, "alert_rule_test": [expected]}
+
+    (folder / "rules.yml").write_text(yaml.safe_dump(spec))
+    (folder / "tests.yml").write_text(
+        json.dumps({"rule_files": ["rules.yml"], "tests": [test(*each) for each in cases]})
+    )
+    assert "SUCCESS" in run(promtool, "test", "rules", folder / "tests.yml")
+
+
+def ours(series):
+    return {f"specpool_{start}{POOL}}}": values for start, values in series.items()}
+
+
+def test_each_alert_fires_when_it_should_and_only_then(promtool, tmp_path):
+    cases = [("CannotServe", {}, True), ("NoOperator", {}, True)]
     for name, rows in CASES.items():
         for fires in (False, True):
-            own = [{"series": f"{start}{POOL}}}", "values": values[fires]} for start, *values in rows]
-            others = [
-                {"series": f'{start}namespace="ns",release="b"}}', "values": values[not fires]}
-                for start, *values in rows
-            ]
-            tests.append(case(name, own + others, fires))
-    (tmp_path / "rules.yml").write_text(yaml.safe_dump(chart["PrometheusRule"]["spec"]))
-    (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": tests}))
-    assert "SUCCESS" in run(programs.promtool(tmp_path), "test", "rules", tmp_path / "tests.yml")
+            own = {f"{start}{POOL}}}": values[fires] for start, *values in rows}
+            others = {f'{start}namespace="ns",release="b"}}': values[not fires] for start, *values in rows}
+            cases.append((name, own | others, fires))
+    check(promtool, tmp_path, cases)
+
+
+@pytest.mark.parametrize(
+    ("setting", "may_sleep"),
+    [
+        ("autoscaler.target.minReplicas=1", False),
+        ("autoscaler.target.minReplicas=0", True),
+        ("autoscaler.enabled=false,target.replicas=0", True),
+        ("gateway.args={--ready-without-targets}", True),
+    ],
+)
+def test_a_pool_that_may_scale_to_zero_needs_no_target_until_a_request_waits(setting, may_sleep, promtool, tmp_path):
+    series = {"pool_targets{": STILL, "autoscaler_holding{": ONE, "autoscaler_objectives_met{": STILL}
+    cases = [
+        (name, ours(series | {"outstanding_requests{": requests}), fires)
+        for name in ("CannotServe", "BudgetTooSmall", "AutoscalerHolding")
+        for requests, fires in ((STILL, not may_sleep), (ONE, True))
+    ]
+    impatient = ours(series | {"outstanding_requests{": "1 0 " * 44 + "1"})
+    check(promtool, tmp_path, [*cases, ("CannotServe", impatient, True), ("CannotServe", {}, True)], setting)
+
+
+def test_a_long_rollout_raises_no_alert_while_it_moves(promtool, tmp_path):
+    stuck = {'pool_targets{pod="old",': ONE, 'pool_targets{pod="new",': STILL, "autoscaler_holding{": ONE}
+    stuck['registered{role="target",pod="old",'] = ONE
+    moving = stuck | {'registered{role="target",pod="new",': "_x40 1+0x49"}
+    cases = [("CannotServe", stuck, False), ("AutoscalerHolding", moving, False), ("AutoscalerHolding", stuck, True)]
+    check(promtool, tmp_path, [(name, ours(series), fires) for name, series, fires in cases])

@@ -1,9 +1,12 @@
-# templates/monitoring.yaml fills in the release's labels, the threshold and the number of operators.
+# templates/monitoring.yaml fills in the release's labels, the threshold and the number of operators, and the query
+# for a pool that is asleep: it may scale to zero, has done so, and has had no request for two minutes.
 groups:
   - name: specpool
     rules:
       - alert: SpecpoolCannotServe
-        expr: max by (namespace, release) (specpool_pool_targets{$POOL}) == 0 or absent(specpool_pool_targets{$POOL})
+        expr: >-
+          (max by (namespace, release) (specpool_pool_targets{$POOL}) == 0 or absent(specpool_pool_targets{$POOL}))
+          unless $ASLEEP
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -60,13 +63,17 @@ groups:
         annotations:
           summary: Under one in five of the draft model's tokens is right.
       - alert: SpecpoolBudgetTooSmall
-        expr: max by (namespace, release) (specpool_autoscaler_objectives_met{$POOL}) == 0
+        expr: max by (namespace, release) (specpool_autoscaler_objectives_met{$POOL}) == 0 unless $ASLEEP
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: No split within the autoscaler's budget meets its objectives.
       - alert: SpecpoolAutoscalerHolding
-        expr: max by (namespace, release) (specpool_autoscaler_holding{$POOL}) == 1
+        # It also holds during a rollout, so each new worker starts the hour again.
+        expr: >-
+          max by (namespace, release) (specpool_autoscaler_holding{$POOL}) == 1 unless $ASLEEP
+          unless on (namespace, release)
+          (specpool_registered{$POOL, role=~"draft|target"} unless specpool_registered{$POOL} offset 5m)
         for: 1h
         labels: {severity: warning}
         annotations:

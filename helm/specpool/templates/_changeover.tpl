@@ -1,25 +1,24 @@
 {{/*
-An upgrade to other weights or another protocol starts a new pool, and a gateway can use only its own pool's targets.
-So the targets' rollout is held before the last old one goes, and a Job releases it when the old gateways have ended.
+Members pace a rollout to a new pool by themselves, but release 0.1.0's gateways take no part, and can use only their own
+targets. So while they run, the targets' rollout is held before the last old one goes, and a Job then releases it.
 */}}
 
-{{/* PROTOCOL in limits.py. */}}
-{{- define "specpool.protocol" -}}4{{- end -}}
-
-{{- define "specpool.weights" -}}
-{{- list .Values.target.model .Values.models.version | toJson | sha256sum | trunc 8 -}}
-{{- end -}}
-
-{{/* The gateways' label specpool.io/pool. Release 0.1.0 had none. */}}
-{{- define "specpool.poolLabel" -}}
-{{ include "specpool.weights" . }}.v{{ include "specpool.protocol" . }}
-{{- end -}}
+{{/* The label that every later gateway has. */}}
+{{- define "specpool.selfPaced" -}}specpool.io/self-paced{{- end -}}
 
 {{/*
-Empty unless gateways of another pool are running. Otherwise, which of the new pool's pods come first: "targets" if one
-can start while an old one serves, and "gateways" if the rollout's first step would remove every old target.
+As YAML, and empty unless gateways of 0.1.0 are running. It is looked up once, so that all templates agree.
+
+first           Which new pods come first: "targets" if one can start while an old one serves, and otherwise "gateways".
+awaited         If targets do: how many must have loaded before the new gateways take over.
+maxUnavailable  For the targets, if the values' own would leave all requests to too few.
 */}}
 {{- define "specpool.changeover" -}}
+{{- if not (hasKey . "changeover") }}{{ $_ := set . "changeover" (include "specpool.lookUpChangeover" .) }}{{ end -}}
+{{- .changeover -}}
+{{- end -}}
+
+{{- define "specpool.lookUpChangeover" -}}
 {{- $targets := lookup "apps/v1" "Deployment" .Release.Namespace (include "specpool.name" (dict "root" . "role" "target")) -}}
 {{- $selector := include "specpool.selector" (dict "root" . "role" "gateway") | fromYaml -}}
 {{- $hasOldGateways := false -}}
@@ -28,7 +27,7 @@ can start while an old one serves, and "gateways" if the rollout's first step wo
 {{- $labels := .metadata.labels | default dict -}}
 {{- $isGateway := deepEqual $selector (pick $labels "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/component") -}}
 {{- $hasEnded := has .status.phase (list "Succeeded" "Failed") -}}
-{{- if and $isGateway (not $hasEnded) (ne (get $labels "specpool.io/pool") (include "specpool.poolLabel" $)) -}}
+{{- if and $isGateway (not $hasEnded) (not (hasKey $labels (include "specpool.selfPaced" $))) -}}
 {{- $hasOldGateways = true -}}
 {{- end -}}
 {{- end -}}
@@ -41,7 +40,15 @@ can start while an old one serves, and "gateways" if the rollout's first step wo
 {{- $removed := toString $step.maxUnavailable | trimSuffix "%" | int -}}
 {{- if kindIs "string" $step.maxUnavailable }}{{ $removed = div (mul $removed $replicas) 100 }}{{ end -}}
 {{- if not (toString $step.maxSurge | trimSuffix "%" | int) }}{{ $removed = max $removed 1 }}{{ end -}}
-{{- lt (int $removed) $replicas | ternary "targets" "gateways" -}}
+{{- if ge (int $removed) $replicas -}}
+first: gateways
+{{- else if lt $replicas 4 -}}
+{first: targets, awaited: 1}
+{{- else -}}
+{{- /* A surge is not awaited, since its pods may find no device. */ -}}
+{{- $removed = max $removed (div $replicas 2) -}}
+{first: targets, awaited: {{ min $removed (include "specpool.mostTargets" .) }}, maxUnavailable: {{ $removed }}}
+{{- end -}}
 {{- end -}}
 {{- end -}}
 

@@ -1,9 +1,15 @@
 {{/* What gateways and workers share: the pool and its Redis. _weights.tpl has the models' files. */}}
 
-{{/* Targets with different weights cannot share a pool, so an upgrade to another model starts a new one. */}}
+{{/*
+Targets with different weights cannot share a pool, so an upgrade to another model starts a new one. The two find each
+other by their service, and share its requests until the old one has gone.
+*/}}
 {{- define "specpool.poolFlags" -}}
-- --pool={{ .Release.Namespace }}.{{ include "specpool.fullname" . }}.{{ include "specpool.weights" . }}
+{{- $service := printf "%s.%s" .Release.Namespace (include "specpool.fullname" .) -}}
+- --service={{ $service }}
+- --pool={{ $service }}.{{ list .Values.target.model .Values.models.version | toJson | sha256sum | trunc 8 }}
 - --grpc-port=50051
+- --stream-port=50052
 {{ include "specpool.telemetryFlags" . }}
 {{- end -}}
 

@@ -18,20 +18,20 @@ metricsPorts: [4191]
 {{/*
 A native sidecar outlives a draining container, and lets a Job end.
 
-Members dial workers by address, which Istio's sidecars pass on without their mTLS, and a strict one then refuses.
+Members dial each other by address, which Istio's sidecars pass on without their mTLS, and a strict one then refuses.
 Linkerd's would wait ten seconds to tell the protocol of a silent link. So the stream port, which has mutual TLS of its
 own, and the ports that NCCL and Gloo pick, from Linux's ephemeral range, go round the sidecars. So do metrics.
 */}}
 {{- define "specpool.meshAnnotations" -}}
 {{- $isWorker := has .role (list "draft" "target") -}}
 {{- $dialsWorkers := has .role (list "gateway" "test") -}}
-{{- $hasMetrics := has .role (list "gateway" "operator") -}}
+{{- $direct := get (dict "gateway" "9400,50052" "operator" "9400") .role -}}
 {{- if eq (toString .root.Values.mesh) "istio" }}
 sidecar.istio.io/nativeSidecar: "true"
 {{- if $isWorker }}
 traffic.sidecar.istio.io/includeInboundPorts: "50051"
-{{- else if $hasMetrics }}
-traffic.sidecar.istio.io/excludeInboundPorts: "9400"
+{{- else if $direct }}
+traffic.sidecar.istio.io/excludeInboundPorts: {{ quote $direct }}
 {{- end }}
 {{- if or $isWorker $dialsWorkers }}
 traffic.sidecar.istio.io/excludeOutboundPorts: "50052"
@@ -43,8 +43,8 @@ config.beta.linkerd.io/proxy-enable-native-sidecar: "true"
 config.linkerd.io/skip-inbound-ports: 9400,32768-50050,50052-60999
 config.linkerd.io/skip-outbound-ports: 32768-50050,50052-60999
 {{- end }}
-{{- if $hasMetrics }}
-config.linkerd.io/skip-inbound-ports: "9400"
+{{- if $direct }}
+config.linkerd.io/skip-inbound-ports: {{ quote $direct }}
 {{- end }}
 {{- if $dialsWorkers }}
 config.linkerd.io/skip-outbound-ports: "50052"

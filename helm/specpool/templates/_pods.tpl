@@ -199,7 +199,9 @@ spec:
   {{- if $sized }}
   replicas: {{ int $replicas }}
   {{- end }}
-  progressDeadlineSeconds: {{ add 600 (.own.loadSeconds | default 0) (.own.drainSeconds | default 0) (.minReadySeconds | default 0) }}
+  {{- $deadline := add 600 (.own.loadSeconds | default 0) (.own.drainSeconds | default 0) (.minReadySeconds | default 0) }}
+  {{- if has .role (list "draft" "gateway") }}{{ $deadline = add $deadline (include "specpool.rolloutSeconds" .root) }}{{ end }}
+  progressDeadlineSeconds: {{ min $deadline 2147483647 }}
   {{- with .minReadySeconds }}
   minReadySeconds: {{ . }}
   {{- end }}

@@ -7,13 +7,21 @@ metadata:
 spec:
   gatewayAddress: {{ include "specpool.gatewayAddress" . | quote }}
   {{- pick $own "mode" "budget" "stabilization" "metricsWindow" | toYaml | nindent 2 }}
+  {{- /* Only if they are set, since Helm does not upgrade a CRD, and that of 0.1.0 lacks them. */}}
+  {{- if ne ($own.schedulingTimeout | default "5m") "5m" }}
+  schedulingTimeout: {{ quote $own.schedulingTimeout }}
+  {{- end }}
+  {{- with $own.sharedBudget }}
+  sharedBudget: {{ quote . }}
+  {{- end }}
   {{- $objectives := dict }}
   {{- range $name, $limit := $own.objectives }}{{ if $limit }}{{ $_ := set $objectives $name $limit }}{{ end }}{{ end }}
   objectives: {{ toJson $objectives }}
   {{- range $role := include "specpool.workerRoles" . | splitList " " }}
   {{ $role }}:
     deployment: {{ include "specpool.name" (dict "root" $ "role" $role) }}
-    {{- omit (get $own $role) "costWeight" | toYaml | nindent 4 }}
-    costWeight: {{ mulf (get $own $role).costWeight ((get $.Values $role).tensorParallel | default 1) }}
+    minReplicas: {{ eq $role "target" | ternary (include "specpool.leastTargets" $) $own.draft.minReplicas | int }}
+    maxReplicas: {{ int (get $own $role).maxReplicas }}
+    costWeight: {{ include "specpool.costWeight" (dict "root" $ "role" $role) }}
   {{- end }}
 {{- end }}

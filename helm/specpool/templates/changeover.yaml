@@ -4,7 +4,7 @@
 {{- $name := include "specpool.name" (dict "root" . "role" "change") }}
 {{- $_ := set $it "name" $name }}
 {{- $targets := include "specpool.name" (dict "root" . "role" "target") }}
-{{- $old := list (printf "specpool.io/pool!=%s" (include "specpool.poolLabel" .)) }}
+{{- $old := list (print "!" (include "specpool.selfPaced" .)) }}
 {{- range $label, $value := include "specpool.selector" (dict "root" . "role" "gateway") | fromYaml }}
 {{- $old = append $old (printf "%s=%s" $label $value) }}
 {{- end }}

@@ -14,6 +14,10 @@
 {{- end }}
 {{- end }}
 
+{{- if and .Values.autoscaler.sharedBudget (not (include "specpool.hasOperator" .)) }}
+{{- fail "autoscaler.sharedBudget needs the operator: set autoscaler.enabled=true, and have the chart's crds/ applied" }}
+{{- end }}
+
 {{- $redis := .Values.redis }}
 {{- if and $redis.external.host ($redis.tls).secretName }}
 {{- fail "redis.tls is for the chart's own Redis; with redis.external.host, set redis.external.tls and caSecret" }}

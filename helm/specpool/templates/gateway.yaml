@@ -1,19 +1,20 @@
 {{- $own := .Values.gateway }}
 {{- $it := dict "root" . "role" "gateway" "own" $own "replicas" $own.replicas "env" (include "specpool.memberEnv" .) }}
 {{- $secrets := dict "api-keys" (include "specpool.apiKeysSecret" .) "tls" $own.tls.secretName }}
-{{- $_ := set $it "podLabels" (dict "specpool.io/pool" (include "specpool.poolLabel" .)) }}
+{{- $_ := set $it "podLabels" (dict (include "specpool.selfPaced" .) "true") }}
 {{- $hasTls := include "specpool.gatewayHasTls" . | empty | not }}
 {{- /* On the port that serves, since cloud load balancers copy this probe for their own health check. */}}
 {{- $_ := set $it "readiness" (dict "path" "/health" "port" "http" "scheme" ($hasTls | ternary "HTTPS" "HTTP")) }}
 {{- $grpc := $hasTls | ternary "tls" "kubernetes.io/h2c" }}
-{{- $first := include "specpool.changeover" . }}
+{{- $changeover := include "specpool.changeover" . | fromYaml }}
+{{- $comeFirst := eq (toString $changeover.first) "gateways" }}
 {{- /* When they come first, their requests also wait for the old gateways to drain. */}}
-{{- $outage := add $own.outageSeconds (eq $first "gateways" | ternary (add $own.drainDelaySeconds $own.drainSeconds) 0) }}
+{{- $outage := add $own.outageSeconds ($comeFirst | ternary (add $own.drainDelaySeconds $own.drainSeconds) 0) }}
 {{ include "specpool.deploymentHead" $it }}
-  # A gateway needs no GPU, so the new one can come before the old one goes.
+  # A new pool's gateways all run beside the old ones, which stay until their last target goes.
   strategy:
     type: RollingUpdate
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
   template:
     metadata:
       {{- include "specpool.podMetadata" $it | nindent 6 }}
@@ -27,6 +28,7 @@
             {{- include "specpool.targetFlags" . | nindent 12 }}
             {{- include "specpool.poolFlags" . | nindent 12 }}
             - {{ printf "--host=%s" $own.host | quote }}
+            - --advertise-host=$(POD_IP)
             - --http-port=8000
             - --outage-timeout={{ $outage }}
             - --connection-age={{ int $own.connectionAgeSeconds }}
@@ -47,15 +49,16 @@
             {{- range $own.args }}
             - {{ toJson . }}
             {{- end }}
-            {{- if eq $first "gateways" }}
+            {{- if or $comeFirst (include "specpool.operatorScalesToZero" .) }}
             - --ready-without-targets
-            {{- else if and $first (contains "--wait-for-targets" (toJson $own.args)) }}
-            - --wait-for-targets=1  # no more may start until these gateways have replaced the old
+            {{- else if $changeover }}
+            - --wait-for-targets={{ int $changeover.awaited }}  # no more may start until these gateways have replaced the old
             {{- end }}
           {{- include "specpool.env" $it | nindent 10 }}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 50051}
+            - {name: stream, containerPort: 50052}
             - {name: metrics, containerPort: 9400}
           {{- include "specpool.probes" $it | nindent 10 }}
           resources: {{ include "specpool.resourcesWithDisk" $it }}

@@ -24,7 +24,9 @@ metadata: {{ merge (dict "labels" (deepCopy $own.alerts.labels)) (deepCopy $meta
 spec:
   {{- $pool := printf "namespace=%q, release=%q" .Release.Namespace .Release.Name }}
   {{- $operators := include "specpool.hasOperator" . | empty | ternary 0 .Values.autoscaler.replicas | toString }}
-  {{- .Files.Get "files/alerts.yaml" | replace "$OPERATORS" $operators | replace "$POOL" $pool | replace "$FIRST_TOKEN_S" (toString $own.alerts.firstTokenSeconds) | nindent 2 }}
+  {{- $asleep := `(max by (namespace, release) (specpool_pool_targets{$POOL} + max_over_time(specpool_outstanding_requests{$POOL}[2m])) == 0` }}
+  {{- $asleep = printf "%s and on () vector(%d) > 0)" $asleep (include "specpool.mayHaveNoTarget" . | empty | ternary 0 1) }}
+  {{- .Files.Get "files/alerts.yaml" | replace "$ASLEEP" $asleep | replace "$OPERATORS" $operators | replace "$POOL" $pool | replace "$FIRST_TOKEN_S" (toString $own.alerts.firstTokenSeconds) | nindent 2 }}
 {{- end }}
 {{- if $own.dashboard.enabled }}
 ---

@@ -52,6 +52,9 @@ spec:
         - {{ include "specpool.peers" (dict "root" $ "roles" (list "operator" "test")) | indent 10 | trim }}
         {{- toYaml . | nindent 8 }}
       {{- end }}
+    - ports: {{ include "specpool.ports" (prepend $tunnel 50052) }}
+      from:
+        - {{ include "specpool.peers" (dict "root" $ "roles" (list "gateway")) | indent 10 | trim }}
     {{- end }}
     {{- if has $role (list "draft" "target") }}
     # NCCL and Gloo pick their own ports.

@@ -22,9 +22,13 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $target }}-autoscaler], verbs: [get, update]}
+  {{- with $own.sharedBudget }}
+  - {apiGroups: [specpool.io], resources: [gpubudgets], resourceNames: [{{ quote . }}], verbs: [get]}
+  - {apiGroups: [specpool.io], resources: [gpubudgets/status], resourceNames: [{{ quote . }}], verbs: [update]}
+  {{- end }}
   {{- if include "specpool.isAutoscaled" . }}
   - {apiGroups: [apps], resources: [deployments/scale], resourceNames: {{ toJson $deployments }}, verbs: [update]}
-  # To mark the least busy pod for deletion. RBAC cannot narrow this by label.
+  # To mark the least busy pod for deletion, and to lift a shared budget's gate. RBAC cannot narrow this by label.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   {{- end }}
 ---

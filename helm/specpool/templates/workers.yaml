@@ -21,7 +21,6 @@
 {{- end }}
 {{- if not $learning.volume }}{{ fail "learning.enabled needs learning.volume, so that versions outlive their pods" }}{{ end }}
 {{- end }}
-{{- $changeover := include "specpool.changeover" . }}
 {{- $isHead := or .Values.draft.head (eq .Values.draft.model "mtp") }}
 {{- range $role := include "specpool.workerRoles" . | splitList " " }}
 {{- $own := get $.Values $role }}
@@ -47,7 +46,8 @@
 {{- range $own.resourceClaims }}{{ $claims = append $claims (pick . "name") }}{{ end }}
 {{- $_ := set $resources "claims" $claims }}
 {{- end }}
-{{- $first := eq $role "target" | ternary $changeover "" }}
+{{- $changeover := eq $role "target" | ternary (include "specpool.changeover" $ | fromYaml) dict }}
+{{- $first := toString $changeover.first }}
 {{- if eq $first "targets" }}{{ $_ := set $it "minReadySeconds" (include "specpool.holdSeconds" $) }}{{ end }}
 ---
 {{ include "specpool.deploymentHead" $it }}
@@ -56,12 +56,15 @@
   {{- end }}
   strategy:
     type: RollingUpdate
-    rollingUpdate: {{ toJson $own.rollingUpdate }}
+    rollingUpdate: {{ merge (pick $changeover "maxUnavailable") $own.rollingUpdate | toJson }}
   template:
     metadata:
       {{- include "specpool.podMetadata" $it | nindent 6 }}
     spec:
       {{- include "specpool.podSettings" $it | nindent 6 }}
+      {{- if and $.Values.autoscaler.sharedBudget (include "specpool.isAutoscaled" $) }}
+      schedulingGates: [{name: specpool.io/budget}]
+      {{- end }}
       terminationGracePeriodSeconds: {{ add $own.drainSeconds 10 }}
       containers:
         - {{ include "specpool.container" $it | indent 10 | trim }}
@@ -94,7 +97,6 @@
             {{- include "specpool.poolFlags" $ | nindent 12 }}
             - --device={{ if $own.gpu.count }}cuda{{ else }}cpu{{ end }}
             - --host=$(POD_IP)
-            - --stream-port=50052
             - --instance=$(POD_NAME)
             - --drain-timeout={{ int $own.drainSeconds }}
             - --stall-timeout={{ int $own.stallSeconds }}

@@ -11,7 +11,7 @@ from specpool.cli.clients import client_for
 from specpool.client.connection import specpool_errors
 from specpool.client.sync import Client
 from specpool.core.kv_cache import BLOCK_TOKENS
-from specpool.errors import SpecpoolError, UnavailableError
+from specpool.errors import DeadlineExceededError, SpecpoolError, UnavailableError
 from specpool.host.secret import VARIABLE, caller_key, given_secret, pool_secret
 from specpool.v1.common_pb2 import SamplingParams, WorkerStatus
 from specpool.v1.worker_pb2 import Context, VerifyRequest, VerifyResponse
@@ -41,17 +41,21 @@ def check(args: Namespace) -> None:
 
 
 def _wait_until_ready(client: Client, timeout_s: float) -> None:
-    deadline_s = time.monotonic() + timeout_s
-    while time.monotonic() < deadline_s:
+    deadline_s, cause = time.monotonic() + timeout_s, ""
+    while (left_s := deadline_s - time.monotonic()) > 0:
         try:
-            if (status := client.status()).ready:
+            if client.status().ready:
                 return
-            if any(worker.role == "target" for worker in status.workers):
-                client.detokenize([0])  # for the gateway's reason
+            # A waiting request wakes a pool that has scaled to zero, and a refused one gives the gateway's reason.
+            client.generate([0], max_tokens=1, timeout_s=left_s)
+        except DeadlineExceededError:
+            break
         except UnavailableError as error:
             if _MISMATCH in str(error):
                 raise
+            cause = f": {error}"
         time.sleep(_RETRY_S)
+    raise UnavailableError(f"no target has taken a request within {timeout_s:g} s (--timeout){cause}")
 
 
 def _move_kv(sender: WorkerStatus, receiver: WorkerStatus, timeout_s: float) -> None:

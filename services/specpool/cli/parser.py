@@ -209,7 +209,7 @@ def _operator(parser: ArgumentParser) -> None:
 
 def _check(parser: ArgumentParser) -> None:
     _address_flag(parser)
-    summary = "for the pool to become ready, and for each step (default 120)"
+    summary = "for the pool to become ready or to wake, and for each step (default 120)"
     parser.add_argument("--timeout", type=values.seconds, default=120.0, metavar="SECONDS", help=summary)
 
 

@@ -16,7 +16,12 @@ spec:
       restartPolicy: Never
       containers:
         - {{ include "specpool.container" $it | indent 10 | trim }}
-          args: [check, {{ printf "--address=%s" (include "specpool.gatewayAddress" .) | quote }}]
+          args:
+            - check
+            - {{ printf "--address=%s" (include "specpool.gatewayAddress" .) | quote }}
+            {{- if include "specpool.mayHaveNoTarget" . }}
+            - --timeout={{ max 120 .Values.gateway.outageSeconds }}  # its first request may have to wake the pool
+            {{- end }}
           resources: {{ toJson $it.own.resources }}
           env:
             {{- include "specpool.callerEnv" . | indent 12 }}
