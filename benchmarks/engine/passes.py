@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from harness.models import TARGET
 from specpool.host.resources import usable_cores
 from specpool.models.checkpoint import Checkpoint, fetch_weights, open_checkpoint
 from specpool.runner.backends.cpu.build import runnable_kernels
 from specpool.runner.input_batch import Row, Segment
 from specpool.runner.loading import choose_kernels, load_model
 
-TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TOKENS = (1, 5, 16, 64)
 VERIFIED, CONTEXT, TURNS = (1, 2, 3, 4, 6, 8, 12, 14, 16), 100, 7
 TIMED_LAYERS = 4  # 540 MB, far more than any cache; the time is scaled up to the whole model

@@ -35,25 +35,31 @@ class Rig:
 
     def add(self, role: str, policy: str = "pooled", **flags: object) -> None:
         """Starts a worker, with the rig's model unless `flags` names another."""
-        self._start(role, [*self._launcher, policy, role], flags)
+        self._start_worker(role, [policy, role, *self._options(flags)])
         self._workers += 1
 
     def workers(self, role: str, local_drafts: int = 0) -> list[specpool.WorkerStatus]:
         """Waits until every worker has joined."""
         count = self._workers + local_drafts
-        self._supervisor.wait_for("the workers", _START_S, lambda: len(self.client.status().workers) == count)
+        self._supervisor.wait_for("the workers", _START_S, lambda: self._count_joined() == count)
         return [worker for worker in self.client.status().workers if worker.role == role]
 
     def __enter__(self) -> Self:
         flags = {"grpc_port": self._port, "http_port": 0, "max_requests": 100_000, "log_level": "warning"}
-        self._start("gateway", self._gateway, {**flags, **self._gateway_flags})
+        self._supervisor.start("gateway", [sys.executable, *self._gateway, *self._options(flags | self._gateway_flags)])
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.client.close()
         self._supervisor.__exit__()
 
-    def _start(self, name: str, words: list[str], flags: Mapping[str, object]) -> None:
+    def _start_worker(self, role: str, words: list[str]) -> None:
+        self._supervisor.start(role, [sys.executable, *self._launcher, *words])
+
+    def _count_joined(self) -> int:
+        return len(self.client.status().workers)
+
+    def _options(self, flags: Mapping[str, object]) -> list[str]:
+        """A flag that is None keeps the command's own default."""
         flags = {"model": self._model, "redis_url": self.redis_url, "drain_timeout": 0, **flags}
-        options = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items() if value is not None]
-        self._supervisor.start(name, [sys.executable, *words, *options])
+        return [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items() if value is not None]

@@ -4,10 +4,14 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
+
+from harness.models import DRAFT, TARGET
+from specpool.host.ports import free_port
 
 START_TIMEOUT_S, STOP_TIMEOUT_S = 900, 10  # starting may include a download
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # urlopen would obey http_proxy on loopback too
@@ -42,6 +46,20 @@ def server(
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+@contextlib.contextmanager
+def serving(*flags: str, environment: Mapping[str, str] | None = None) -> Iterator[str]:
+    """Runs `specpool serve` with the demo's models, and gives its gRPC address."""
+    http_port, grpc_port = free_port(), free_port()
+    command = [sys.executable, "-m", "specpool", "serve", "--target", TARGET, "--draft", DRAFT, *flags]
+    with server([*command, f"--http-port={http_port}", f"--grpc-port={grpc_port}"], http_port, environment or {}):
+        yield f"127.0.0.1:{grpc_port}"
+
+
+def cpu_s(pid: int) -> float:
+    """Of all its threads, from the clock that Linux keeps for each process. psutil counts only hundredths."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def _healthy(port: int) -> bool:

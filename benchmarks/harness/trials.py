@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from harness.forked_rig import ForkedRig
 from harness.rig import Rig
 from specpool.models.emulated import is_emulated
 from specpool_loadgen import workloads
@@ -29,14 +30,21 @@ _PAPER_OUTPUT_TOKENS = 128
 
 
 @contextlib.contextmanager
-def pool(target: str, draft: str | None, /, **target_flags: object) -> Iterator[Rig]:
-    """One target and at most one draft. Real ones share the cores, as under `serve`; emulated ones have a GPU each."""
+def starting_pool(target: str, draft: str | None, /, **target_flags: object) -> Iterator[Rig]:
+    """One target and at most one draft worker. Real ones take turns on the cores; emulated ones have a GPU each."""
     shared = {"shared_device": secrets.token_hex(4) if draft else None, "kv_cache_size": "1GiB"}
     flags: Mapping[str, Any] = GPU_FLAGS if is_emulated(target) else shared
-    with Rig(target) as rig:
+    with (ForkedRig if is_emulated(target) else Rig)(target) as rig:
         rig.add("target", **{**flags, **target_flags})
         if draft:
             rig.add("draft", model=draft, **flags)
+        yield rig
+
+
+@contextlib.contextmanager
+def pool(target: str, draft: str | None, /, **target_flags: object) -> Iterator[Rig]:
+    """The same, once its workers have joined."""
+    with starting_pool(target, draft, **target_flags) as rig:
         rig.workers("target")
         yield rig
 

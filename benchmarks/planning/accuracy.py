@@ -162,6 +162,7 @@ def main() -> None:
     parser.add_argument("numbers", type=int, nargs="*", help="the groups to run, or on the CPU the seeds")
     parser.add_argument("--data", type=Path, default=Path(__file__).parents[1] / "data")
     args = parser.parse_args()
+    args.data.mkdir(parents=True, exist_ok=True)
     if args.action == "compare":
         compare(args.data)
     elif args.action == "emulated":

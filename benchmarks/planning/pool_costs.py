@@ -13,6 +13,7 @@ import redis
 
 from harness.fleet import fleet
 from harness.rig import Rig
+from harness.servers import cpu_s
 from specpool.cluster.address import PoolAddress
 from specpool.cluster.identity import Identity
 from specpool.cluster.request_pool import Member, RequestPool
@@ -24,11 +25,6 @@ from specpool_loadgen.simulator import overheads
 from specpool_loadgen.workloads import Request
 
 BATCH, REPEATS, TOKENS, SHORT_K, LONG_K = 32, 500, 300, 2, 8
-
-
-def cpu_s(pid: int) -> float:
-    """Of all its threads, from the clock that Linux keeps for each process. psutil counts only hundredths."""
-    return time.clock_gettime(~pid << 3 | 2)
 
 
 async def redis_calls(url: str) -> dict[str, float]:

@@ -26,7 +26,7 @@ def asker(client: specpool.AsyncClient, session: aiohttp.ClientSession, url: str
 
     async def ask(number: int, tokens: int, on_chunk: Callable[[], None]) -> int:
         prompt = random.Random(number).choices(range(32, 127), k=40)
-        k = (None, 2)[number % 3 == 0]
+        k = 2 if number % 3 == 0 else None
         if number % 2:
             body = {"prompt": prompt, "max_tokens": tokens, "stream": True, "cache_salt": str(number), "speculation": k}
             async with session.post(url, json=body, raise_for_status=True) as reply:
@@ -51,8 +51,9 @@ def memory_mib() -> dict[str, float]:
     def role(process: psutil.Process) -> str:
         return next((word for word in process.cmdline() if word in ("gateway", "draft", "target")), "redis")
 
-    own = (child for child in psutil.Process().children() if "janitor" not in " ".join(child.cmdline()))
-    return {f"{role(child)} {index}": round(child.memory_info().rss / 2**20, 1) for index, child in enumerate(own)}
+    # The gateway's own children count too.
+    own = (child for child in psutil.Process().children(recursive=True) if "janitor" not in " ".join(child.cmdline()))
+    return {f"{role(child)} {child.pid}": round(child.memory_info().rss / 2**20, 1) for child in own}
 
 
 async def hold_streams(ask: Ask, count: int) -> dict[str, object]:
@@ -81,7 +82,8 @@ async def wear(ask: Ask, count: int) -> dict[str, object]:
 
         await asyncio.gather(*(client() for _ in range(128)))
         marks.append(memory_mib())
-    return {"requests": count, "memory_mib_at_each_fifth": {name: [each[name] for each in marks] for name in marks[0]}}
+    by_process = {name: [each.get(name) for each in marks] for name in marks[-1]}
+    return {"requests": count, "memory_mib_at_each_fifth": by_process}
 
 
 async def measure(rig: Rig, port: int, run: Callable[[Ask], Awaitable[dict[str, object]]]) -> None:
@@ -90,12 +92,8 @@ async def measure(rig: Rig, port: int, run: Callable[[Ask], Awaitable[dict[str, 
         specpool.AsyncClient(rig.address, max_retries=0) as client,
         aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
     ):
-        print(
-            json.dumps(
-                {"basis": "emulated"} | await run(asker(client, session, f"http://127.0.0.1:{port}/v1/completions"))
-            ),
-            flush=True,
-        )
+        figures = await run(asker(client, session, f"http://127.0.0.1:{port}/v1/completions"))
+    print(json.dumps({"basis": "emulated"} | figures), flush=True)
 
 
 def main() -> None:

@@ -1,15 +1,12 @@
-"""What Redis, gRPC and scheduling add to a round, with one client. docs/performance.md gives the method."""
+"""What the streams, the gateway and scheduling add to a round of one client. docs/performance.md gives the method."""
 
 import argparse
 import itertools
 import json
-import sys
 import time
 
 import specpool
-from harness.models import DRAFT, TARGET
-from harness.servers import server
-from specpool.host.ports import free_port
+from harness.servers import serving
 from specpool_loadgen import workloads
 
 PROMPTS, SHORT_TOKENS, LONG_TOKENS = 6, 8, 96
@@ -27,11 +24,8 @@ def overhead(client: specpool.Client, requests: list[workloads.Request], max_tok
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    http_port, grpc_port = free_port(), free_port()
-    command = [sys.executable, "-m", "specpool", "serve", "--target", TARGET, "--draft", DRAFT]
-    command += ["--speculation=4", f"--http-port={http_port}", f"--grpc-port={grpc_port}"]
     warm_up, *requests = itertools.islice(workloads.chat(seed=0), 1 + 2 * PROMPTS)
-    with server(command, http_port, {}), specpool.Client(f"127.0.0.1:{grpc_port}") as client:
+    with serving("--speculation=4") as address, specpool.Client(address) as client:
         overhead(client, [warm_up], SHORT_TOKENS)
         short_ms, short_rounds = overhead(client, requests[:PROMPTS], SHORT_TOKENS)
         long_ms, long_rounds = overhead(client, requests[PROMPTS:], LONG_TOKENS)

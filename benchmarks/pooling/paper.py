@@ -6,6 +6,7 @@ import json
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 
+from harness.forked_rig import ForkedRig
 from harness.rig import Rig
 from harness.trials import steady_from_the_start
 from specpool.core.kv_cache import BLOCK_TOKENS
@@ -56,9 +57,7 @@ def start_workers(rig: Rig, system: System, emulation: Emulation) -> None:
     # A shared device has room for as many tokens of each model's KV as fit beside both models' weights.
     tokens = int((target.kv_cache_bytes - DRAFT_WEIGHT_BYTES) / (target.kv_bytes_per_token + draft.kv_bytes_per_token))
     common = {"max_batch_tokens": 1 << 15}  # so that the first prompts all start together; later passes are far smaller
-    for _ in range(system.targets):
-        known = {worker.id for worker in rig.workers("target")} if coupled else set()
-        device = f"gpu{len(known)}" if shared else None
+    for device in (f"gpu{number}" for number in range(system.targets)):
         rig.add(
             "target",
             "pinned" if coupled else system.placement,
@@ -67,21 +66,23 @@ def start_workers(rig: Rig, system: System, emulation: Emulation) -> None:
             max_batch_size=system.target_batch,
             kv_cache_size=tokens * target.kv_bytes_per_token if shared else None,
             draft_wait=5,
-            shared_device=device,
+            instance=device,
+            shared_device=device if shared else None,
             **common,
         )
-        if coupled:
-            (partner,) = {worker.id for worker in rig.workers("target")} - known
-            size = tokens * draft.kv_bytes_per_token if shared else None
-            flags = {"max_batch_size": system.draft_batch, "kv_cache_size": size, "shared_device": device}
-            rig.add("draft", f"partnered:{partner}", max_active_requests=CLIENTS, **flags, **common)
-    for _ in range(0 if coupled else system.drafts):
-        rig.add("draft", system.placement, max_batch_size=system.draft_batch, max_active_requests=CLIENTS, **common)
+    common |= {"max_batch_size": system.draft_batch, "max_active_requests": CLIENTS}
+    if coupled:
+        for partner in rig.workers("target"):
+            room = {"kv_cache_size": tokens * draft.kv_bytes_per_token, "shared_device": partner.instance}
+            rig.add("draft", f"partnered:{partner.id}", **(room if shared else {}), **common)
+    else:
+        for _ in range(system.drafts):
+            rig.add("draft", system.placement, **common)
 
 
 def measure(system: System, profile: str) -> Result:
     model = f"emulated:{profile},slowdown={system.slowdown}"
-    with Rig(model) as rig:
+    with ForkedRig(model) as rig:
         start_workers(rig, system, Emulation(model))
         blocks = sum(worker.kv_blocks for worker in rig.workers("target"))
         running = int(blocks / ((PROMPT_TOKENS + OUTPUT_TOKENS / 2) / BLOCK_TOKENS + 1.5))
@@ -118,12 +119,12 @@ def main() -> None:
     parser.add_argument("--set", type=json.loads, default={}, help='for tuning, such as {"k": 3}')
     parser.add_argument("--once", action="store_true", help="skip the second run, at twice the slowdown")
     args = parser.parse_args()
+    if unknown := set(args.systems) - SYSTEMS.keys():
+        parser.error(f"there is no system called {min(unknown)!r}; there are {list(SYSTEMS)}")
     for name in args.systems:
         system = replace(SYSTEMS[name], **args.set)
-        results = [
-            measure(replace(system, slowdown=system.slowdown * n), args.profile) for n in (1, 2)[: 2 - args.once]
-        ]
-        first, last = results[0], results[-1]
+        first = measure(system, args.profile)
+        last = first if args.once else measure(replace(system, slowdown=2 * system.slowdown), args.profile)
         drift = None if args.once else last["tokens_per_s"] / first["tokens_per_s"] - 1
         row = {
             "system": name,

@@ -6,10 +6,12 @@ Emulated devices mostly sleep, so all contenders run at the same time, and each 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
+from collections.abc import Iterable, Iterator
 
 from harness.rig import Rig
-from harness.trials import floors_row, pool, steady_from_the_start, tokens_made
+from harness.trials import floors_row, starting_pool, steady_from_the_start, tokens_made
 from specpool_loadgen.arrivals import Schedule
 from specpool_loadgen.drivers import GrpcDriver
 from specpool_loadgen.report import Objectives, summarize
@@ -34,15 +36,13 @@ async def run_together(rigs: dict[str, Rig], clients: int, seconds: float) -> di
     return dict(zip(rigs, await asyncio.gather(*runs), strict=True))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--profile", default="rtx4090-qwen3")
-    parser.add_argument("--slowdown", type=float, default=8)
-    parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 32, 128, 512])
-    parser.add_argument("--ks", type=int, nargs="+", default=[1, 2, 3, 4, 5], help="the fixed ones")
-    parser.add_argument("--pairs", type=int, default=10)
-    args = parser.parse_args()
-    model = f"emulated:{args.profile},slowdown={args.slowdown}"
+def slowdown_for(clients: int) -> float:
+    """Enough for two cores to keep up with eight pools."""
+    return 3 if clients == 1 else 5 if clients <= 32 else 8
+
+
+def measure(args: argparse.Namespace, slowdown: float, loads: Iterable[int]) -> Iterator[dict[str, object]]:
+    model = f"emulated:{args.profile},slowdown={slowdown}"
     # Emulated text is random letters, of which the n-gram proposer would get one in 26 by luck.
     contenders: dict[str, tuple[str | None, dict[str, object]]] = {
         "plain": (None, {"speculation": "off"}),
@@ -51,15 +51,33 @@ def main() -> None:
         **{f"good k={k}": (model, {"speculation": k}) for k in args.ks},
     }
     with contextlib.ExitStack() as stack:
-        rigs = {name: stack.enter_context(pool(model, draft, **flags)) for name, (draft, flags) in contenders.items()}
-        for clients in args.clients:
+        rigs = {
+            name: stack.enter_context(starting_pool(model, draft, **flags))
+            for name, (draft, flags) in contenders.items()
+        }
+        for rig in rigs.values():
+            rig.workers("target")
+        for clients in loads:
             window_s = 2.0 if clients == 1 else 1.0
             records = asyncio.run(run_together(rigs, clients, args.pairs * window_s))
             speeds = {name: window_speeds(record, window_s, args.pairs) for name, record in records.items()}
-            common = {"basis": "emulated", "device": args.profile, "slowdown": args.slowdown, "clients": clients}
+            common = {"basis": "emulated", "device": args.profile, "slowdown": slowdown, "clients": clients}
             common["host_cpu"] = round(summarize(records["plain"], Objectives())["host_cpu"], 2)
             common["fixed_over_plain"] = {
                 k: round(sum(speeds[f"good k={k}"]) / sum(speeds["plain"]), 3) for k in args.ks
             }
             for draft in ("good", "useless"):
-                print(json.dumps(common | floors_row(draft, speeds, rigs[f"{draft} auto"])), flush=True)
+                yield common | floors_row(draft, speeds, rigs[f"{draft} auto"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--profile", default="rtx4090-qwen3")
+    parser.add_argument("--slowdown", type=float, help="default: from 3 to 8, by the load")
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 32, 128, 512])
+    parser.add_argument("--ks", type=int, nargs="+", default=[1, 2, 3, 4, 5], help="the fixed ones")
+    parser.add_argument("--pairs", type=int, default=10)
+    args = parser.parse_args()
+    for slowdown, loads in itertools.groupby(args.clients, lambda clients: args.slowdown or slowdown_for(clients)):
+        for row in measure(args, slowdown, loads):
+            print(json.dumps(row), flush=True)

@@ -20,6 +20,7 @@ from specpool_loadgen.arrivals import Schedule
 
 # 0.44 is how often the reference draft's second choice is right when its first is wrong.
 GPU = "emulated:rtx4090-qwen3-assumed-3ms-draft,runner_up=0.44"
+PLAIN_TOKENS = 24  # plain passes all take about the same time, so a part of an answer gives its speed
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def speedups(case: Case, requests: list[workloads.Request], without: str | None)
         send(rig, workloads.chat(seed=0), Schedule(clients=1, requests=1), max_tokens=32)
 
         def turn(speculation: str, index: int) -> float:
-            options = {"speculation": "off"} if speculation == "off" else {}
+            options = {"speculation": "off", "max_tokens": PLAIN_TOKENS} if speculation == "off" else {}
             return decode_speed(send(rig, iter([requests[index]]), Schedule(clients=1), **options)[0])
 
         speeds = take_turns(["auto", "off"], turn, len(requests))

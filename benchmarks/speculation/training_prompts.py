@@ -113,7 +113,3 @@ def main() -> None:
                 print(json.dumps({"messages": [{"role": "user", "content": text}]}), file=file)
     except OSError as error:
         parser.error(f"cannot write {args.output}: {error.strerror}")
-
-
-if __name__ == "__main__":
-    main()

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import specpool
+from harness.servers import cpu_s
 from specpool.cli import local_redis
 from specpool.host.ports import free_port
 from versions.devices import LIMITS, FlatDevice
@@ -59,8 +60,7 @@ class Process:
         self._child.wait()
 
     def cpu_s(self) -> float:
-        """Reads Linux's CPU clock for the process, as clock_getcpuclockid names it. /proc counts only in 10 ms."""
-        return time.clock_gettime(~self.pid << 3 | 2)
+        return cpu_s(self.pid)
 
     def check_alive(self) -> None:
         if self._child.poll() is not None:

@@ -3,14 +3,11 @@
 import asyncio
 import contextlib
 import itertools
-import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import specpool
-from harness.models import DRAFT, TARGET
-from harness.servers import server
-from specpool.host.ports import free_port
+from harness.servers import serving
 from specpool_loadgen import workloads
 from versions.results import Results
 from versions.streams import streams_figure
@@ -34,7 +31,7 @@ async def speeds(trees: Sequence[Tree], results: Results, trials: int) -> None:
         async with contextlib.AsyncExitStack() as stack:
             clients = {}
             for tree in in_turn(trees, start):  # one at a time, since workers profile their passes as they start
-                address = stack.enter_context(_serving(tree))
+                address = stack.enter_context(serving(environment=tree.environment))
                 clients[tree] = await stack.enter_async_context(specpool.AsyncClient(address, max_retries=0))
             warm_up = [next(requests)]
             for client in clients.values():
@@ -51,14 +48,6 @@ async def speeds(trees: Sequence[Tree], results: Results, trials: int) -> None:
                     differing[name] += sum(ours != theirs for ours, theirs in zip(texts[new], texts[old], strict=True))
     for name, count in differing.items():
         results.add(new, f"Real models, {name}: answers unlike {old.name}'s", count, basis="measured")
-
-
-@contextlib.contextmanager
-def _serving(tree: Tree) -> Iterator[str]:
-    http_port, grpc_port = free_port(), free_port()
-    command = [sys.executable, "-m", "specpool", "serve", "--target", TARGET, "--draft", DRAFT]
-    with server([*command, f"--http-port={http_port}", f"--grpc-port={grpc_port}"], http_port, tree.environment):
-        yield f"127.0.0.1:{grpc_port}"
 
 
 async def _wave(
