@@ -190,6 +190,13 @@ jobs:
   resources:
     requests: {cpu: 10m, memory: 128Mi}
 
+# Before an upgrade changes anything, a Job tries each role's new pod. See docs/kubernetes-pods.md.
+dryRun:
+  enabled: true
+  deadlineSeconds: 900  # to find a node, pull the image and finish. Helm gives up at its own --timeout too
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+
 # See docs/observability.md. The first two need the Prometheus Operator's CRDs.
 monitoring:
   podMonitor: {enabled: false, interval: 15s, labels: {}}

@@ -22,7 +22,7 @@ def running(targets, *, is_released):
     gateways = found["gateway"]["spec"]
     labels = gateways["selector"]["matchLabels"] if is_released else gateways["template"]["metadata"]["labels"]
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a", "labels": labels}}
-    found["target"]["spec"]["replicas"] = targets
+    found["target"]["spec"]["replicas"], found["target"]["metadata"]["uid"] = targets, "1"
     return [found["target"], pod | {"status": {"phase": "Running"}}]
 
 

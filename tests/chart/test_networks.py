@@ -13,7 +13,8 @@ TUNNELS = {"istio": 15008, "linkerd": 4143}
 PORTS = (HTTP, GRPC, STREAM, METRICS, REDIS, NCCL, *TUNNELS.values())
 SERVERS = ("gateway", "target", "draft", "operator", "redis")
 OUTSIDERS = ("client", "scraper", "stranger", "another release's gateway", "another namespace's gateway")
-EVERYONE = (*SERVERS, "test", "secrets", *OUTSIDERS)
+DRY_RUNS = ("dry-run-gateway", "dry-run-target", "dry-run-draft")
+EVERYONE = (*SERVERS, "test", "secrets", *DRY_RUNS, *OUTSIDERS)
 WITH_DRAFTS = "draft.model=a/draft"
 NARROWED = (
     "networkPolicy.clientsFrom[0].podSelector.matchLabels.app=client",
@@ -90,7 +91,7 @@ def allows(policies, source, destination, port, protocol):
             ["autoscaler.enabled=false", "redis.external.host=elsewhere", *NARROWED],
             ["client"],
             ["scraper"],
-            {"draft", "operator", "redis"},
+            {"draft", "dry-run-draft", "operator", "redis"},
             id="only gateways and targets",
         ),
     ],

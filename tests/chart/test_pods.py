@@ -94,7 +94,7 @@ def test_common_labels_are_on_everything_and_select_nothing():
 def test_jobs_take_annotations_and_go_where_gateways_do_unless_told_otherwise():
     own = {"annotations": {"a": "job"}, "podAnnotations": {"b": "pod"}, "tolerations": []}
     gateway = {"image": "small", "nodeSelector": {"pool": "cpu"}, "tolerations": [{"operator": "Exists"}]}
-    jobs = of_kind("Job", rendered(PREFETCH, values={"jobs": own, "gateway": gateway}))
+    jobs = of_kind("Job", rendered(PREFETCH, "dryRun.enabled=false", values={"jobs": own, "gateway": gateway}))
     hooks = {job["metadata"]["annotations"].get("helm.sh/hook") for job in jobs}
     assert hooks == {None, "test", "pre-install,pre-upgrade"}
     for job in jobs:

@@ -22,6 +22,7 @@ ONE_OF_EACH = (
     "httpRoute.enabled=true,httpRoute.parentRefs[0].name=shared",
     "inferencePool.name=pool,inferencePool.endpointPicker.service=picker",
     "jobs.podAnnotations.a=b",
+    "dryRun.resources.requests.memory=1Gi",
     "autoscaler.sharedBudget=gpus,autoscaler.target.minReplicas=0",
 )
 
@@ -87,6 +88,7 @@ def test_the_schema_names_every_wrong_field():
         "autoscaler.target.minReplicas": "-1",
         "autoscaler.schedulingTimeout": "5 minutes",
         "autoscaler.sharedBudget": "GPUs",
+        "dryRun.deadlineSeconds": "0",
     }
     flags = [f"--set={field}={value}" for field, value in wrong.items()]
     result = subprocess.run([conda(*HELM_3) / "helm", "template", CHART, *flags], capture_output=True, text=True)

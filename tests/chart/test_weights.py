@@ -46,7 +46,7 @@ def test_all_who_read_a_bucket_get_its_credentials_and_nobody_else():
         expected[key] = {"secretKeyRef": {"name": "bucket", "key": key, "optional": is_optional}}
     for role in ("gateway", "target", "draft", "prefetch"):
         assert expected.items() <= variables(pods.pop(role)).items()
-    assert "AWS_" not in str(pods)
+    assert "AWS_" not in str([pod for role, pod in pods.items() if not role.startswith("dry-run")])
 
 
 def test_the_prefetch_job_fills_the_cache_as_a_target_would():

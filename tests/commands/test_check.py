@@ -13,7 +13,7 @@ def test_check_wakes_a_pool_at_zero_with_a_request_and_says_so_if_nothing_comes(
     wait_until(lambda: "listening" in pool.gateway.log)
     check = Command(tmp_path, "check", f"--address={pool.address}", "--timeout=600")
     try:
-        wait_until(lambda: metrics(pool.url)["vllm:num_requests_waiting"] == 1)
+        wait_until(lambda: metrics(pool.url)["outstanding_requests"] == 1)
         assert main(["check", f"--address={pool.address}", "--timeout=0.2"]) == 1
         assert "no target has taken a request within 0.2 s" in capsys.readouterr().err
         pool.add_target()

@@ -5,6 +5,15 @@
 {{- dict "secretKeyRef" (dict "name" $name "key" .Values.poolSecret.key) | toJson -}}
 {{- end -}}
 
+{{/* The entry of each Secret that the values do not name, by the end of its name, as JSON. */}}
+{{- define "specpool.madeSecrets" -}}
+{{- $wanted := dict }}
+{{- if not .Values.poolSecret.name }}{{ $_ := set $wanted "pool" .Values.poolSecret.key }}{{ end }}
+{{- if not (or .Values.redis.external.host .Values.redis.passwordSecret.name) }}{{ $_ := set $wanted "redis" .Values.redis.passwordSecret.key }}{{ end }}
+{{- if not (or .Values.gateway.apiKeysSecret .Values.gateway.allowAnonymous) }}{{ $_ := set $wanted "api-keys" "default" }}{{ end }}
+{{- toJson $wanted -}}
+{{- end -}}
+
 {{/* Empty if anyone may call. */}}
 {{- define "specpool.apiKeysSecret" -}}
 {{- $own := .Values.gateway -}}

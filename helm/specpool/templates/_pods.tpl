@@ -176,9 +176,15 @@ livenessProbe:
   timeoutSeconds: 5
 {{- end -}}
 
+{{/* For a pod's template, as YAML. */}}
+{{- define "specpool.podHash" -}}
+{{- fromYaml . | toJson | sha256sum | trunc 16 -}}
+{{- end -}}
+
 {{/*
 Replicas that something else sets are left out, so that an upgrade leaves them alone. But dropping the field would
 reset them to 1, so a Deployment that Helm has ever sized goes on with its live count. Expects "replicas", or null.
+It may also be given the "pod", whose hash tells the next upgrade whether that needs a dry run.
 */}}
 {{- define "specpool.deploymentHead" -}}
 {{- $replicas := .replicas -}}
@@ -187,14 +193,12 @@ reset them to 1, so a Deployment that Helm has ever sized goes on with its live 
 {{- if dig "metadata" "annotations" "specpool.io/sized-by-helm" "" $live }}{{ $replicas = $live.spec.replicas }}{{ end -}}
 {{- end -}}
 {{- $sized := not (kindIs "invalid" $replicas) -}}
+{{- $annotations := $sized | ternary (dict "specpool.io/sized-by-helm" "true") dict -}}
+{{- with .pod }}{{ $_ := set $annotations "specpool.io/pod-hash" (include "specpool.podHash" .) }}{{ end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "specpool.metadata" . | nindent 2 }}
-  {{- if $sized }}
-  annotations:
-    specpool.io/sized-by-helm: "true"
-  {{- end }}
+  {{- include "specpool.metadata" (dict "root" .root "role" .role "annotations" $annotations) | nindent 2 }}
 spec:
   {{- if $sized }}
   replicas: {{ int $replicas }}

@@ -2,7 +2,7 @@
 
 {{- $quantities := dict "target.sharedMemory" .Values.target.sharedMemory "draft.sharedMemory" .Values.draft.sharedMemory }}
 {{- range $name, $amount := .Values.nccl.rdma.resources }}{{ $_ := set $quantities (printf "nccl.rdma.resources.%s" $name) $amount }}{{ end }}
-{{- $parts := pick .Values.AsMap "target" "draft" "gateway" "autoscaler" "redis" "jobs" }}
+{{- $parts := pick .Values.AsMap "target" "draft" "gateway" "autoscaler" "redis" "jobs" "dryRun" }}
 {{- range $part, $own := set $parts "models.prefetch" .Values.models.prefetch }}
 {{- range $kind, $amounts := pick (($own).resources | default dict) "requests" "limits" }}
 {{- range $name, $amount := $amounts }}{{ $_ := set $quantities (printf "%s.resources.%s.%s" $part $kind $name) $amount }}{{ end }}

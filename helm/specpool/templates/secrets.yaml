@@ -2,10 +2,7 @@
 A Job makes the Secrets that the values do not name. A template cannot: without a cluster, as under Argo CD, it would
 give new ones at every render. The Job is no hook, since Helm would wait for its image and would never uninstall it.
 */}}
-{{- $wanted := dict }}
-{{- if not .Values.poolSecret.name }}{{ $_ := set $wanted "pool" .Values.poolSecret.key }}{{ end }}
-{{- if not (or .Values.redis.external.host .Values.redis.passwordSecret.name) }}{{ $_ := set $wanted "redis" .Values.redis.passwordSecret.key }}{{ end }}
-{{- if not (or .Values.gateway.apiKeysSecret .Values.gateway.allowAnonymous) }}{{ $_ := set $wanted "api-keys" "default" }}{{ end }}
+{{- $wanted := include "specpool.madeSecrets" . | fromJson }}
 {{- $names := list }}
 {{- $entries := list }}
 {{- range $role, $key := $wanted }}

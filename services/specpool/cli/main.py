@@ -16,6 +16,7 @@ _COMMANDS = {
     "gateway": ("gateway", "gateway"),
     "draft": ("workers", "server"),
     "target": ("workers", "server"),
+    "dry-run": ("dry_run", "server"),
     "operator": ("operator", "operator"),
     "check": ("check", "gateway"),
     "download": ("download", "gateway"),
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None, **parts: object) -> int:
         extra, parts = "bench" if args.url else extra, parts | {"words": words[words.index(args.command) + 1 :]}
     start_logging(args.command, args.log_format, args.log_level)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if args.command in ("serve", "gateway", "download"):
+    if args.command in ("serve", "gateway", "download", "dry-run"):
         # transformers would import torch if it could, at a cost of seconds and hundreds of megabytes.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:

@@ -1,7 +1,7 @@
 """Every command's flags. Imports nothing heavy, so that --help is quick and the SDK alone can run it."""
 
 import os
-from argparse import ArgumentParser
+from argparse import REMAINDER, ArgumentParser
 from importlib.metadata import version
 
 from specpool.cli import speculative_config, values
@@ -53,6 +53,7 @@ def build_parser() -> ArgumentParser:
     _gateway(command("gateway", "Run one gateway."))
     _draft(command("draft", "Run one draft worker."))
     _target(command("target", "Run one target worker."))
+    _dry_run(command("dry-run", "Check a gateway's or a worker's flags and models, without starting it."))
     _operator(command("operator", "Run the Kubernetes operator."))
     return parser
 
@@ -194,6 +195,14 @@ def _stall_flag(parser: ArgumentParser, summary: str) -> None:
 def _metrics_flag(parser: ArgumentParser) -> None:
     summary = "for /metrics and the probes (default: any free port)"
     parser.add_argument("--metrics-port", type=values.port, default=0, metavar="PORT", help=summary)
+
+
+def _dry_run(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--flags-only", action="store_true", help="read no file and no model")
+    add("--pool-model", metavar="MODEL", help="for a draft: its targets' model, whose tokenizer it must have")
+    add("role", choices=("gateway", "draft", "target"), help="the command to try")
+    add("words", nargs=REMAINDER, metavar="FLAGS", help="that command's own")
 
 
 def _operator(parser: ArgumentParser) -> None:

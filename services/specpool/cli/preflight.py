@@ -1,4 +1,4 @@
-"""What `specpool serve` checks and fetches before it starts anything, cheapest first."""
+"""What `specpool serve` checks and fetches before it starts anything, cheapest first. A dry run shares the checks."""
 
 import importlib.machinery
 import logging
@@ -21,7 +21,7 @@ from specpool.models.checkpoint import Checkpoint, fetch_weights, on_the_hub, op
 from specpool.models.drafts import draft_form, open_draft, the_head
 from specpool.models.emulated import Emulation, is_emulated
 from specpool.models.learnable import check_learnable, learning_bytes
-from specpool.models.lora import adapter_bytes, open_adapters
+from specpool.models.lora import Adapter, adapter_bytes, open_adapters
 from specpool.models.lora_module import LoraModule
 from specpool.perf.device_layout import Assignment, WorkerGroup, assign_devices
 
@@ -39,8 +39,7 @@ class Launch:
 
 
 def preflight(args: Namespace) -> Launch:
-    if importlib.machinery.PathFinder.find_spec("torch") is None:
-        raise ModuleNotFoundError(name="torch")
+    require_torch()
     args.target = _model(args)
     speculative_config.apply(args, args.target)
     if args.learn and args.prefix_caching == "off":
@@ -61,23 +60,14 @@ def preflight(args: Namespace) -> Launch:
     target = open_checkpoint(args.target, args.served_model_name)
     target.check_length(args.max_model_len)
     defaults_of(args, target)
-    sources = args.draft if args.draft and workers else []
-    if any(is_emulated(each) != is_emulated(args.target) for each in sources):
-        raise StartupError("an emulated device and a real model cannot serve in one pool")
-    drafts = {each: open_draft(each, target, trim=args.draft_vocabulary) for each in sources}
-    for source, draft in drafts.items() if learning_folder(args, has_draft=bool(drafts)) else ():
-        check_learnable(source, draft)
-    target = replace(target, head=the_head(list(drafts.values())))
     modules = args.lora_modules or []
     for name in (module.name for module in modules if module.name in args.model_alias):
         raise StartupError(f"{name} names both the model and an adapter; rename one")
-    adapters = open_adapters(modules, args.target, target)
+    drafts, adapters = open_beside(args, args.target, target, args.draft if args.draft and workers else [])
+    target = replace(target, head=the_head(list(drafts.values())))
     modules = [module._replace(path=str(each.path.parent)) for module, each in zip(modules, adapters, strict=True)]
 
     if is_emulated(args.target):
-        Emulation(args.target)
-        for source in drafts:
-            Emulation(source).stage("draft")
         roles = ["target"] * args.targets + ["draft"] * workers * len(drafts)
         return Launch(target, drafts, [Assignment(role, "cpu", None, args.kv_cache_size) for role in roles], *ports)
 
@@ -89,8 +79,7 @@ def preflight(args: Namespace) -> Launch:
     def group(
         role: str, model: Checkpoint, count: int, device: str, dtype: str, form: str, ranks: int = 1
     ) -> WorkerGroup:
-        if ranks > 1 or model.obstacle() or (args.kernels == "torch" and role == "target"):
-            in_new_process(_refuse_early, model, form, ranks)
+        check_runnable(model, form, ranks, is_plain=args.kernels == "torch" and role == "target")
         fetch_weights(model.source, model)
         dtype = model.resolve_dtype(dtype, on_gpu=(on_gpu := bool(gpu_bytes) and device != "cpu"))
         lora_bytes = adapter_bytes(adapters, dtype, on_gpu=on_gpu) if role == "target" else 0
@@ -108,6 +97,32 @@ def preflight(args: Namespace) -> Launch:
     host_bytes = host_bytes_within(free_memory_bytes(), None if gpu_bytes else share)
     assignments = assign_devices(groups, host_bytes, gpu_bytes, args.kv_cache_size, args.host_cache_size or 0)
     return Launch(target, drafts, assignments, *ports, modules)
+
+
+def require_torch() -> None:
+    """Without importing it."""
+    if importlib.machinery.PathFinder.find_spec("torch") is None:
+        raise ModuleNotFoundError(name="torch")
+
+
+def open_beside(
+    args: Namespace, source: str, target: Checkpoint, draft_sources: Sequence[str]
+) -> tuple[dict[str, Checkpoint], list[Adapter]]:
+    """The drafts, by their sources, and the adapters. Each must fit the target, which is from `source`."""
+    if any(is_emulated(each) != is_emulated(source) for each in draft_sources):
+        raise StartupError("an emulated device and a real model cannot serve in one pool")
+    for each in (source, *draft_sources) if is_emulated(source) else ():
+        Emulation(each).stage("draft" if each in draft_sources else "target")
+    drafts = {each: open_draft(each, target, trim=args.draft_vocabulary) for each in draft_sources}
+    for each, draft in drafts.items() if learning_folder(args, has_draft=bool(drafts)) else ():
+        check_learnable(each, draft)
+    return drafts, open_adapters(args.lora_modules or [], source, target)
+
+
+def check_runnable(model: Checkpoint, quantization: str, ranks: int, *, is_plain: bool) -> None:
+    """Before any weights download. It needs torch, which takes seconds, so the usual case does without."""
+    if ranks > 1 or model.obstacle() or is_plain:
+        in_new_process(_refuse_early, model, quantization, ranks)
 
 
 def _model(args: Namespace) -> str:
@@ -131,7 +146,6 @@ def _gpu_sizes() -> list[int]:
 
 
 def _refuse_early(model: Checkpoint, quantization: str, ranks: int) -> None:
-    """Before any weights download. It needs torch, which takes seconds, so the usual case does without."""
     if ranks > 1:
         from specpool.runner.backends.cuda import weights
 
