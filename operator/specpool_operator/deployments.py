@@ -1,13 +1,17 @@
 """Reads a Deployment and its pods into a Pool, and scales it."""
 
+import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from specpool_operator.kube import Json, Kube, KubeError
 from specpool_operator.pods import Pod, Pool
 
+GATE = "specpool.io/budget"
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 _CRASH_LOOP = 3  # restarts
+_CANNOT_START, _START_S = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError"), 120
+_LOST_S = 60  # past its grace. Such a pod is on a node that has died, and stays listed until the node is removed
 _OPERATORS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
 
 
@@ -18,11 +22,19 @@ class Deployment:
         self.name = name
         self._kube = kube
         self._object = kube.deployment(name)
-        pods = kube.pods(_selector(self._object["spec"]["selector"]))
-        self._pods = [pod for pod in pods if pod["status"].get("phase") not in ("Succeeded", "Failed")]
-        status = self._object.get("status", {})
-        rolling = status.get("updatedReplicas", 0) < status.get("replicas", 0)
-        self.pool = Pool(self._object["spec"]["replicas"], tuple(map(_pod, self._pods)), rolling)
+        spec, status = self._object["spec"], self._object.get("status", {})
+        self.selector = _selector(spec["selector"])
+        self._pods = live_pods(kube, self.selector)
+        conditions = _conditions(status)
+        failure = conditions.get("ReplicaFailure", {})
+        self.pool = Pool(
+            replicas=spec["replicas"],
+            pods=tuple(map(_pod, self._pods)),
+            rolling=status.get("updatedReplicas", 0) < status.get("replicas", 0),
+            is_overdue=conditions.get("Progressing", {}).get("reason") == "ProgressDeadlineExceeded",
+            refused_s=_age_s(failure["lastTransitionTime"]) if failure.get("status") == "True" else 0,
+            device=_device(spec["template"]["spec"]),
+        )
 
     def scale(self, replicas: int, work: Mapping[str, tuple[int, float]]) -> None:
         surplus = sum(not pod.terminating for pod in self.pool.pods) - replicas
@@ -30,15 +42,29 @@ class Deployment:
             self._mark_for_deletion(self.pool.least_busy(surplus, work))
         self._kube.scale(self._object, replicas)
 
+    def lift_gate(self, pod: str) -> None:
+        self._patch(pod, {"spec": {"schedulingGates": [{"name": GATE, "$patch": "delete"}]}})
+
     def _mark_for_deletion(self, names: list[str]) -> None:
         for metadata in (pod["metadata"] for pod in self._pods):
             cost = "-1" if metadata["name"] in names else None  # a mark may be left from a refused attempt
             if metadata.get("annotations", {}).get(_DELETION_COST) != cost:
-                try:
-                    self._kube.annotate_pod(metadata["name"], {_DELETION_COST: cost})
-                except KubeError as error:
-                    if error.status != 404:
-                        raise
+                self._patch(metadata["name"], {"metadata": {"annotations": {_DELETION_COST: cost}}})
+
+    def _patch(self, pod: str, changes: Json) -> None:
+        try:
+            self._kube.patch_pod(pod, changes)
+        except KubeError as error:
+            if error.status != 404:
+                raise
+
+
+def live_pods(kube: Kube, selector: str) -> list[Json]:
+    def is_live(pod: Json) -> bool:
+        killed = pod["metadata"].get("deletionTimestamp")
+        return pod["status"].get("phase") not in ("Succeeded", "Failed") and not (killed and _age_s(killed) > _LOST_S)
+
+    return list(filter(is_live, kube.pods(selector)))
 
 
 def _selector(selector: Json) -> str:
@@ -49,14 +75,42 @@ def _selector(selector: Json) -> str:
 
 
 def _pod(pod: Json) -> Pod:
-    conditions = {condition["type"]: condition for condition in pod["status"].get("conditions", [])}
-    restarts = sum(container["restartCount"] for container in pod["status"].get("containerStatuses", []))
-    is_ready = conditions.get("Ready", {}).get("status") == "True"
+    spec, conditions, age_s = pod["spec"], _conditions(pod["status"]), _age_s(pod["metadata"]["creationTimestamp"])
+    containers = pod["status"].get("initContainerStatuses", []) + pod["status"].get("containerStatuses", [])
+    restarts = sum(container["restartCount"] for container in containers)
+    cannot_start = any(each["state"].get("waiting", {}).get("reason") in _CANNOT_START for each in containers)
+    is_ready, is_gated = (
+        conditions.get("Ready", {}).get("status") == "True",
+        {"name": GATE} in spec.get("schedulingGates", []),
+    )
+    claims = [
+        volume["persistentVolumeClaim"] for volume in spec.get("volumes", []) if "persistentVolumeClaim" in volume
+    ]
+    needs = [_nodes(spec), spec.get("tolerations"), claims, [each["resources"] for each in spec["containers"]]]
     return Pod(
         name=pod["metadata"]["name"],
         ready=is_ready,
         terminating="deletionTimestamp" in pod["metadata"],
         unschedulable=conditions.get("PodScheduled", {}).get("reason") == "Unschedulable",
-        crashing=not is_ready and restarts >= _CRASH_LOOP,
-        age_s=(datetime.now(UTC) - datetime.fromisoformat(pod["metadata"]["creationTimestamp"])).total_seconds(),
+        crashing=not is_ready and (restarts >= _CRASH_LOOP or (cannot_start and age_s > _START_S)),
+        age_s=age_s,
+        gated=is_gated,
+        needs=json.dumps(needs, sort_keys=True),
     )
+
+
+def _device(spec: Json) -> str:
+    kinds = sorted(name for each in spec["containers"] for name in each["resources"].get("limits", {}) if "/" in name)
+    return json.dumps([_nodes(spec), kinds, spec.get("resourceClaims")], sort_keys=True)
+
+
+def _nodes(spec: Json) -> list[Json | None]:
+    return [spec.get("nodeSelector"), spec.get("affinity", {}).get("nodeAffinity")]
+
+
+def _conditions(status: Json) -> dict[str, Json]:
+    return {condition["type"]: condition for condition in status.get("conditions", [])}
+
+
+def _age_s(timestamp: str) -> float:
+    return (datetime.now(UTC) - datetime.fromisoformat(timestamp)).total_seconds()

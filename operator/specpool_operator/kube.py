@@ -13,7 +13,7 @@ from kubernetes import client, config
 
 from specpool.errors import SpecpoolError, StartupError
 
-GROUP, VERSION, KIND, _PLURAL = "specpool.io", "v1alpha1", "SpeculativeAutoscaler", "speculativeautoscalers"
+GROUP, VERSION, KIND = "specpool.io", "v1alpha1", "SpeculativeAutoscaler"
 TIMEOUT_S = 5
 _MANAGER = "specpool-operator"
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -47,14 +47,15 @@ class Kube:
         self._custom, self._leases = client.CustomObjectsApi(api), client.CoordinationV1Api(api)
 
     def autoscalers(self) -> list[Json]:
-        found = self._call(self._custom.list_namespaced_custom_object, group=GROUP, version=VERSION, plural=_PLURAL)
-        return list(found["items"])
+        return list(self._call(self._custom.list_namespaced_custom_object, **_names(KIND))["items"])
 
-    def write_status(self, autoscaler: Json, status: Json) -> None:
+    def budget(self, name: str) -> Json:
+        return self._call(self._custom.get_namespaced_custom_object, name=name, **_names("GPUBudget"))
+
+    def write_status(self, resource: Json, status: Json) -> None:
         """Refused if the resource has changed since it was read."""
-        names = {"group": GROUP, "version": VERSION, "plural": _PLURAL, "name": autoscaler["metadata"]["name"]}
-        body = autoscaler | {"status": status}
-        self._call(self._custom.replace_namespaced_custom_object_status, body=body, field_manager=_MANAGER, **names)
+        names = _names(resource["kind"]) | {"name": resource["metadata"]["name"], "field_manager": _MANAGER}
+        self._call(self._custom.replace_namespaced_custom_object_status, body=resource | {"status": status}, **names)
 
     def deployment(self, name: str) -> Json:
         return self._call(self._apps.read_namespaced_deployment, name=name)
@@ -74,9 +75,9 @@ class Kube:
     def pods(self, selector: str) -> list[Json]:
         return list(self._call(self._core.list_namespaced_pod, label_selector=selector)["items"])
 
-    def annotate_pod(self, name: str, annotations: Mapping[str, str | None]) -> None:
-        body, kind = {"metadata": {"annotations": dict(annotations)}}, "application/merge-patch+json"
-        self._call(self._core.patch_namespaced_pod, name=name, body=body, _content_type=kind, field_manager=_MANAGER)
+    def patch_pod(self, name: str, changes: Json) -> None:
+        kind = "application/strategic-merge-patch+json"
+        self._call(self._core.patch_namespaced_pod, name=name, body=changes, _content_type=kind, field_manager=_MANAGER)
 
     def lease(self, name: str) -> Json | None:
         return self._find(self._leases.read_namespaced_lease, name)
@@ -150,6 +151,10 @@ def reference(autoscaler: Json) -> Json:
 
 def timestamp(moment: datetime) -> str:
     return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _names(kind: str) -> Json:
+    return {"group": GROUP, "version": VERSION, "plural": f"{kind.lower()}s"}
 
 
 def _complaint(body: str | bytes | None, status: int) -> str:

@@ -46,21 +46,21 @@ class OperatorMetrics:
 
 
 def _samples(reconciler: Reconciler) -> Iterator[tuple[str, float] | tuple[str, float, str]]:
-    autoscaler, verdict = reconciler.autoscaler, reconciler.verdict
+    autoscaler, decision = reconciler.autoscaler, reconciler.decision
     yield "leader", reconciler.lease.is_held
     yield "scalings", reconciler.scalings
     if not (autoscaler and reconciler.lease.is_held):
         return
     yield "probe_device_seconds", autoscaler.prober.spent
-    yield "holding", not (verdict and verdict.plan)
-    if not verdict:
+    yield "holding", not (decision and decision.plan)
+    if not decision:
         return
-    yield "desired_replicas", verdict.goal.drafts, "draft"
-    yield "desired_replicas", verdict.goal.targets, "target"
-    yield "acceptance", float("nan") if verdict.acceptance is None else verdict.acceptance
-    if verdict.plan and (reading := verdict.reading):
-        yield "objectives_met", float("nan") if verdict.plan.meets is None else verdict.plan.meets
-        yield "expected_goodput", verdict.plan.prediction.goodput
+    yield "desired_replicas", decision.goal.drafts, "draft"
+    yield "desired_replicas", decision.goal.targets, "target"
+    yield "acceptance", float("nan") if decision.acceptance is None else decision.acceptance
+    if decision.plan and (reading := decision.reading):
+        yield "objectives_met", float("nan") if decision.plan.meets is None else decision.plan.meets
+        yield "expected_goodput", decision.plan.prediction.goodput
         yield "goodput", reading.goodput
         yield "requests", reading.demand.requests
         yield "queue_depth", reading.waiting

@@ -16,6 +16,12 @@ class Pod:
     unschedulable: bool = False
     crashing: bool = False
     age_s: float = 0.0
+    gated: bool = False  # it waits for its part of a shared budget, and so can have no device
+    needs: str = ""  # equal for pods that ask the same of a node
+
+    @property
+    def is_pending(self) -> bool:
+        return (self.unschedulable or self.gated) and not self.terminating
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,9 @@ class Pool:
     replicas: int = 0
     pods: tuple[Pod, ...] = ()
     rolling: bool = False
+    is_overdue: bool = False  # its rollout has passed the Deployment's deadline
+    refused_s: float = 0.0  # for how long the API server has refused its pods, as for a quota
+    device: str = ""  # equal for pools that draw on the same devices
 
     @property
     def ready(self) -> list[Pod]:
@@ -38,6 +47,28 @@ class Pool:
         """Pods that hold a device beyond the replicas: terminating, or about to be."""
         terminating = sum(pod.terminating for pod in self.pods)
         return terminating + max(len(self.pods) - terminating - self.replicas, 0)
+
+    @property
+    def placed(self) -> list[Pod]:
+        return [pod for pod in self.pods if not (pod.is_pending or pod.terminating)]
+
+    def unplaced(self, timeout_s: float) -> int:
+        """Replicas for which the cluster has had no room for so long.
+
+        In a rollout, a pod that asks for something new may be the result of a wrong edit. It does not count, since
+        Kubernetes would end one more old pod for each replica that is given back.
+        """
+        pending = [pod for pod in self.pods if pod.is_pending and pod.age_s > timeout_s]
+        if self.rolling:
+            return sum(pod.needs in {each.needs for each in self.placed} for pod in pending)
+        unmade = self.replicas - sum(not pod.terminating for pod in self.pods)
+        return len(pending) + (max(unmade, 0) if self.refused_s > timeout_s else 0)
+
+    def is_stuck(self, timeout_s: float) -> bool:
+        """Whether it has a rollout that will not end by itself."""
+        unready = [pod for pod in self.pods if not (pod.ready or pod.terminating)]
+        is_failing = all(pod.crashing or (pod.is_pending and pod.age_s > timeout_s) for pod in unready)
+        return self.rolling and (self.is_overdue or self.refused_s > timeout_s or (bool(unready) and is_failing))
 
     def least_busy(self, count: int, work: Mapping[str, tuple[int, float]]) -> list[str]:
         """Pods that are not ready come first, as they do for Kubernetes."""
@@ -58,12 +89,13 @@ class Pools(NamedTuple):
         return Split(*(pool.replicas + pool.leaving for pool in self))
 
     @property
-    def loading(self) -> int:
-        return self.draft.loading + self.target.loading
+    def ungated(self) -> Split:
+        """The pods that have a device, or could get one at any moment."""
+        return Split(*(sum(not pod.gated for pod in pool.pods) for pool in self))
 
     @property
-    def rolling(self) -> bool:
-        return self.draft.rolling or self.target.rolling
+    def loading(self) -> int:
+        return self.draft.loading + self.target.loading
 
     def at_rest(self, split: Split, *, stuck: bool = False) -> bool:
         """`stuck` says that the pods that are not ready are not coming."""
@@ -73,6 +105,9 @@ class Pools(NamedTuple):
 def next_step(pools: Pools, goal: Split, budget: Budget, *, stuck: bool = False) -> Split:
     """The replicas to set now. A device is given out only once the pod that had it has gone."""
     replicas = pools.replicas
+    # A rollout keeps so many fewer old pods as there are fewer replicas, whether or not the new ones work.
+    kept = Split(*(max(count, pool.replicas * pool.rolling) for pool, count in zip(pools, goal, strict=True)))
+    goal = budget.nearest(kept) if kept != goal else goal
     # With room for both, the old pods serve until the new ones do, unless the cluster has no place for those.
     both = Split(*map(max, replicas, goal))
     arriving = [pool for pool, count in zip(pools, goal, strict=True) if pool.replicas <= count > len(pool.ready)]
@@ -83,3 +118,20 @@ def next_step(pools: Pools, goal: Split, budget: Budget, *, stuck: bool = False)
     targets = min(wanted.targets, replicas.targets + budget.targets.fitting(free))
     free -= max(targets - replicas.targets, 0) * budget.targets.weight
     return Split(min(wanted.drafts, replicas.drafts + budget.drafts.fitting(free)), targets)
+
+
+def next_to_start(pools: Pools, replicas: Split, budget: Budget, room: float) -> tuple[list[tuple[str, str]], float]:
+    """The roles and names of the gated pods that fit in `room`, targets first, and what all would then hold.
+
+    Those of a pool that is shrinking are left, since Kubernetes is about to remove them.
+    """
+    starting, held = [], budget.cost(pools.ungated)
+    for role, pool, count, bounds in (
+        ("target", pools.target, replicas.targets, budget.targets),
+        ("draft", pools.draft, replicas.drafts, budget.drafts),
+    ):
+        for pod in (pod for pod in pool.pods if pod.gated and not pod.terminating and count >= pool.replicas):
+            if (more := round(held + bounds.weight, 6)) <= room:
+                starting.append((role, pod.name))
+                held = more
+    return starting, held

@@ -10,6 +10,9 @@ import sys
 from specpool.errors import SpecpoolError
 from specpool_operator.kube import Json, Kube
 
+# A Secret has its owner's other labels, and so the release's commonLabels.
+_NOT_INHERITED = ("helm.sh/chart", *(f"app.kubernetes.io/{name}" for name in ("component", "managed-by", "version")))
+
 
 def make_secret(kube: Kube, owner: Json, name: str, entry: str) -> bool:
     """Returns whether the entry is new."""
@@ -18,7 +21,7 @@ def make_secret(kube: Kube, owner: Json, name: str, entry: str) -> bool:
     # Hexadecimal, so that no command takes a key for a flag.
     data = {entry: base64.b64encode(secrets.token_hex(32).encode()).decode()}
     if not (live := kube.secret(name)):
-        labels = {key: own["labels"][key] for key in ("app.kubernetes.io/name", "app.kubernetes.io/instance")}
+        labels = {key: value for key, value in own["labels"].items() if key not in _NOT_INHERITED}
         kube.create_secret({"name": name, "labels": labels, "ownerReferences": [reference]}, data)
         return True
     is_missing = entry not in live.get("data", {})

@@ -3,9 +3,12 @@
 from datetime import datetime, timedelta
 
 from specpool.perf.capacity import Split
-from specpool_operator.autoscaler import ScalingDecision
+from specpool_operator.conditions import Condition, conditions_of
+from specpool_operator.decision import ScalingDecision
 from specpool_operator.kube import Json, timestamp
 from specpool_operator.pods import Pools
+
+_UNHEARD_S = 60.0  # a gateway turns ready a little after its first target
 
 
 def goal_of(autoscaler: Json) -> Split | None:
@@ -13,59 +16,71 @@ def goal_of(autoscaler: Json) -> Split | None:
     return Split(desired["drafts"], desired["targets"]) if desired else None
 
 
-def status_of(autoscaler: Json, verdict: ScalingDecision, pools: Pools, now: datetime) -> Json:
-    plan, reading = verdict.plan, verdict.reading
-    at_rest = pools.at_rest(verdict.goal)
+def readiness(decision: ScalingDecision, pools: Pools, scheduling_timeout_s: float) -> Condition:
+    """Whether the pool can serve. GitOps tools take "Starting" for progress, and any other False for a fault."""
+    targets = pools.target
+    for role, pool in pools._asdict().items():
+        if pool.is_stuck(scheduling_timeout_s):
+            return Condition(False, "RolloutStuck", f"the new {role} pods do not start, and {len(pool.ready)} serve")
+    if decision.unheard_s > _UNHEARD_S:
+        return Condition(False, "MetricsMissing", f"the gateway has not answered for over {_UNHEARD_S:g} s")
+    if not decision.goal.targets:
+        return Condition(True, "ScaledToZero", "the first request will start a target")
+    if targets.ready and not decision.unheard_s:
+        return Condition(True, "Serving", f"{len(targets.ready)} of {targets.replicas} targets are ready")
+    if not targets.placed and targets.unplaced(scheduling_timeout_s):
+        return Condition(False, "Unschedulable", "no target has found a node, or room in its quota or shared budget")
+    if targets.placed and all(pod.crashing for pod in targets.placed):
+        return Condition(False, "PodsFailing", f"no target starts: see the pod {targets.placed[0].name}")
+    return Condition(False, "Starting", "waiting for a target and a gateway")
+
+
+def status_of(autoscaler: Json, decision: ScalingDecision, pools: Pools, ready: Condition, now: datetime) -> Json:
+    plan, reading = decision.plan, decision.reading
+    at_rest = pools.at_rest(decision.goal)
     status = {
-        "current": verdict.replicas._asdict(),
+        "current": decision.replicas._asdict(),
         "ready": {"drafts": len(pools.draft.ready), "targets": len(pools.target.ready)},
-        "desired": verdict.goal._asdict(),
-        "acceptance": None if verdict.acceptance is None else round(verdict.acceptance, 2),
+        "desired": decision.goal._asdict(),
+        "acceptance": None if decision.acceptance is None else round(decision.acceptance, 2),
         "layout": plan and str(plan.prediction.layout),
         "k": reading and reading.k,
         "goodput": reading and round(reading.goodput, 1),
         "expectedGoodput": plan and round(plan.prediction.goodput, 1),
         "requests": reading and round(reading.demand.requests),
-        "nextProbeTime": verdict.next_probe_s and timestamp(now + timedelta(seconds=verdict.next_probe_s)),
-        "lastScaleTime": timestamp(now) if verdict.replicas != pools.replicas else _last_scale_time(autoscaler),
+        "nextProbeTime": decision.next_probe_s and timestamp(now + timedelta(seconds=decision.next_probe_s)),
+        "lastScaleTime": timestamp(now) if decision.replicas != pools.replicas else _last_scale_time(autoscaler),
     }
+    settled = "AtDesired" if at_rest else "NotAtDesired"
     conditions = {
-        "Active": (plan is not None, verdict.state, verdict.reason),
-        "Settled": (at_rest, "AtDesired" if at_rest else "NotAtDesired", f"{pools.replicas}, for {verdict.goal}"),
-        "ObjectivesMet": (plan and plan.meets, _objectives_reason(verdict), plan.reason if plan else verdict.reason),
+        "Ready": ready,
+        "Active": Condition(plan is not None, decision.state, decision.reason),
+        "Settled": Condition(at_rest, settled, f"{pools.replicas}, for {decision.goal}"),
+        "ObjectivesMet": _objectives(decision),
     }
-    return _complete(autoscaler, status, verdict.reason, conditions, now)
+    return _complete(autoscaler, status, decision.reason, conditions, now)
 
 
 def failure_of(autoscaler: Json, state: str, message: str, now: datetime) -> Json:
     """Keeps the goal, and drops the figures, which are no longer known."""
     status = {"desired": autoscaler.get("status", {}).get("desired"), "lastScaleTime": _last_scale_time(autoscaler)}
-    conditions = {"Active": (False, state, message)} | dict.fromkeys(
-        ("Settled", "ObjectivesMet"), (None, state, message)
-    )
+    failed, unknown = Condition(False, state, message), Condition(None, state, message)
+    conditions = {"Ready": failed, "Active": failed, "Settled": unknown, "ObjectivesMet": unknown}
     return _complete(autoscaler, status, message, conditions, now)
 
 
-def _objectives_reason(verdict: ScalingDecision) -> str:
-    return (
-        {True: "WithinBudget", False: "MostGoodput", None: "NoObjectives"}[verdict.plan.meets]
-        if verdict.plan
-        else "NoPlan"
-    )
+def _objectives(decision: ScalingDecision) -> Condition:
+    if not (plan := decision.plan):
+        return Condition(None, "NoPlan", decision.reason)
+    reasons = {True: "WithinBudget", False: "MostGoodput", None: "NoObjectives"}
+    return Condition(plan.meets, reasons[plan.meets], plan.reason)
 
 
 def _last_scale_time(autoscaler: Json) -> str | None:
     return autoscaler.get("status", {}).get("lastScaleTime")  # type: ignore[no-any-return]
 
 
-def _complete(autoscaler: Json, status: Json, reason: str, conditions: Json, now: datetime) -> Json:
-    generation = autoscaler["metadata"]["generation"]
-    before = {condition["type"]: condition for condition in autoscaler.get("status", {}).get("conditions", [])}
-    rows = []
-    for kind, (holds, word, message) in conditions.items():
-        value, old = "Unknown" if holds is None else str(holds), before.get(kind, {})
-        since = old["lastTransitionTime"] if old.get("status") == value else timestamp(now)
-        row = {"type": kind, "status": value, "reason": word, "message": message}
-        rows.append(row | {"lastTransitionTime": since, "observedGeneration": generation})
+def _complete(autoscaler: Json, status: Json, reason: str, conditions: dict[str, Condition], now: datetime) -> Json:
     known = {name: value for name, value in status.items() if value is not None}
-    return known | {"observedGeneration": generation, "reason": reason, "conditions": rows}
+    rows = conditions_of(autoscaler, conditions, now)
+    return known | {"observedGeneration": autoscaler["metadata"]["generation"], "reason": reason, "conditions": rows}

@@ -37,6 +37,8 @@ Authorize = Callable[[str], object]  # takes the authorization header, and may r
 
 _HEALTH_INTERVAL_S = 0.25
 _TRAILER_VALUE = re.compile(r"[!-~]{1,256}")  # a parameter's name may be the caller's text
+# gRPC's clients send an UNAVAILABLE call again by themselves, unless it has a negative pushback.
+_PUSHBACK_MS = {OverloadedError: str(RETRY_AFTER_S * 1000), AbandonedError: "-1"}
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would share a busy port without complaint
     # gRPC would cancel calls once 1,000 await a handler, or one has for 30 s. Our own limits give a better answer.
@@ -61,6 +63,7 @@ class RpcServer:
         tls: grpc.ServerCredentials | None = None,
         connection_age_s: float | None = None,
         most_bytes: int = MAX_MESSAGE_BYTES,
+        flag: str = "--grpc-port",
     ) -> None:
         """`authorize` sees each call before its request is read, but for those to health and reflection.
 
@@ -77,7 +80,7 @@ class RpcServer:
         reflection.enable_server_reflection(
             [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
         )
-        self.port = self.listen(host, port, "--grpc-port", tls)
+        self.port = self.listen(host, port, flag, tls)
 
     def listen(self, host: str, port: int, flag: str, tls: grpc.ServerCredentials | None) -> int:
         """Serves every service on one more port, and returns its number."""
@@ -174,6 +177,6 @@ def _trailers(error: SpecpoolError) -> tuple[tuple[str, str], ...]:
         FINAL_KEY: "true" if is_final else None,
         CODE_KEY: error.label,
         PARAM_KEY: error.param,
-        PUSHBACK_KEY: str(RETRY_AFTER_S * 1000) if isinstance(error, OverloadedError) else None,
+        PUSHBACK_KEY: next((ms for kind, ms in _PUSHBACK_MS.items() if isinstance(error, kind)), None),
     }
     return tuple((key, value) for key, value in trailers.items() if value and _TRAILER_VALUE.fullmatch(value))

@@ -1,7 +1,6 @@
 """The operator's decisions over time, on a simulated pool."""
 
 import itertools
-from datetime import UTC, datetime
 
 import pytest
 
@@ -9,7 +8,6 @@ from specpool.perf.capacity import Split
 from specpool.perf.splits import Objectives
 from specpool_operator.autoscaler import Autoscaler
 from specpool_operator.pods import Pod, Pool, Pools, next_step
-from specpool_operator.status import status_of
 from support.simulated_pool import World, budget, policy
 
 GOOD, USELESS = 0.85, 0.05
@@ -34,14 +32,14 @@ def test_probes_take_at_most_a_twentieth_and_back_off(devices, load_s):
         world.run(1)
     borrowed, starts_s = 0, []
     for second in range(1, 800 * (load_s + 10) // devices):
-        before, verdict, pools = world.verdicts[-1:], world.run(1), world.pools()
+        before, decision, pools = world.decisions[-1:], world.run(1), world.pools()
         borrowed += devices - len(pools.target.ready)
         assert borrowed <= 0.05 * sum(map(sum, world.occupied)) + 2 * load_s + 20
-        if verdict.state == "Probing" and before[0].state != "Probing":
+        if decision.state == "Probing" and before[0].state != "Probing":
             starts_s.append(second)
-        if pools.at_rest(verdict.goal):
+        if pools.at_rest(decision.goal):
             assert borrowed <= 0.05 * sum(map(sum, world.occupied))
-        if len(starts_s) == 2 and pools.at_rest(verdict.goal):
+        if len(starts_s) == 2 and pools.at_rest(decision.goal):
             break
     assert world.goals == [(0, 1), (0, devices)]
     assert len(starts_s) == 2
@@ -50,9 +48,9 @@ def test_probes_take_at_most_a_twentieth_and_back_off(devices, load_s):
 
 def test_local_drafts_take_no_device_and_need_no_probe():
     world = World(policy(), Split(0, 4), clients=32, has_local_drafts=True)
-    verdict = world.run(100)
-    status = status_of({"metadata": {"generation": 1}}, verdict, world.pools(), datetime.now(UTC))
-    assert (status["layout"], status["acceptance"], verdict.reading.steady.drafts) == ("co-located", GOOD, 0)
+    decision = world.run(100)
+    status = world.resource_status()
+    assert (status["layout"], status["acceptance"], decision.reading.steady.drafts) == ("co-located", GOOD, 0)
     world.acceptance = USELESS
     assert world.run(1500).plan.prediction.layout == "plain"
     world.acceptance = GOOD
@@ -64,12 +62,12 @@ def test_beside_local_drafts_the_split_still_follows_acceptance():
     limits = budget(2.25, draft_weight=0.25)
     world = World(policy(budget=limits), Split(0, 2), clients=128, has_local_drafts=True)
     assert world.run(100).goal == (1, 2)
-    assert world.verdicts[-1].plan.prediction.layout == "pooled"
+    assert world.decisions[-1].plan.prediction.layout == "pooled"
     world.acceptance = USELESS
     assert world.run(200).goal == (0, 2)
     world.acceptance = GOOD
     assert world.run(100).goal == (1, 2)
-    assert all(verdict.state != "Probing" for verdict in world.verdicts)
+    assert all(decision.state != "Probing" for decision in world.decisions)
 
 
 def test_a_probe_whose_draft_never_loads_gives_the_device_back():
@@ -102,14 +100,14 @@ def test_a_target_that_never_starts_is_named_and_does_not_stop_probes():
     world.workers[0].ready_s = 1e9
     assert world.run(800).next_probe_s is None
     world.run(700)
-    assert any("1 of the pods will not start" in verdict.reason for verdict in world.verdicts)
-    assert any(verdict.state == "Probing" for verdict in world.verdicts)
+    assert any("1 of the pods will not start" in decision.reason for decision in world.decisions)
+    assert any(decision.state == "Probing" for decision in world.decisions)
 
 
 def test_nothing_is_probed_where_no_draft_could_help():
     world = World(policy(token_ms=50), clients=4, acceptance=USELESS)
     assert world.run(1500).goal == (0, 1)
-    assert all(verdict.state != "Probing" for verdict in world.verdicts)
+    assert all(decision.state != "Probing" for decision in world.decisions)
 
 
 def test_drafts_that_were_good_come_back_with_the_load_without_a_probe():
@@ -120,14 +118,14 @@ def test_drafts_that_were_good_come_back_with_the_load_without_a_probe():
     world.clients = 64
     assert world.run(40).goal.drafts == busy.drafts > 0
     assert world.run(60).goal == busy
-    assert all(verdict.state != "Probing" for verdict in world.verdicts)
+    assert all(decision.state != "Probing" for decision in world.decisions)
 
 
 def test_without_metrics_it_holds_and_says_why():
     world = World(policy(), Split(1, 3), has_gateway=False)
-    verdict = world.run(300)
-    assert (verdict.state, verdict.replicas, verdict.plan) == ("MetricsMissing", (1, 3), None)
-    assert "no metrics from the gateway" in verdict.reason
+    decision = world.run(300)
+    assert (decision.state, decision.replicas, decision.plan) == ("MetricsMissing", (1, 3), None)
+    assert "no metrics from the gateway" in decision.reason
 
 
 def test_a_stale_pod_makes_it_hold_rather_than_shrink():
@@ -135,9 +133,9 @@ def test_a_stale_pod_makes_it_hold_rather_than_shrink():
     world.run(30)
     for worker in world.serving("target")[:2]:
         worker.frozen = True
-    verdict = world.run(300)
-    assert verdict.state == "MetricsStale"
-    assert world.serving("target")[0].status.instance in verdict.reason
+    decision = world.run(300)
+    assert decision.state == "MetricsStale"
+    assert world.serving("target")[0].status.instance in decision.reason
     assert world.goals == [(1, 3)]
 
 
@@ -148,9 +146,9 @@ def test_a_counter_reset_changes_nothing():
         status = worker.status
         status.uptime_s = status.generated_tokens = status.prefill_tokens = status.started_requests = 0
         status.finished_tokens = status.finished_requests = 0
-        verdict = world.run(10)
-        assert verdict.goal == steady.goal
-        assert verdict.reading.goodput == pytest.approx(steady.reading.goodput, rel=0.05)
+        decision = world.run(10)
+        assert decision.goal == steady.goal
+        assert decision.reading.goodput == pytest.approx(steady.reading.goodput, rel=0.05)
 
 
 def test_pods_that_take_minutes_to_load_cause_no_compounding():
@@ -158,7 +156,7 @@ def test_pods_that_take_minutes_to_load_cause_no_compounding():
     world.run(300)
     assert world.requests > 3000, "the queue should have grown"
     assert len(world.goals) == 2
-    assert world.verdicts[-1].state == "Loading"
+    assert world.decisions[-1].state == "Loading"
 
 
 def test_a_rate_that_the_loading_pods_could_not_serve_does_ask_for_more():
@@ -261,7 +259,7 @@ def test_the_least_busy_pods_go_after_any_that_are_not_ready():
 @pytest.mark.parametrize(("objectives", "expected"), [(Objectives(), "Unknown"), (Objectives(2, 0.05), "True")])
 def test_an_idle_pool_reports_on_objectives_only_if_it_has_some_and_never_probes(objectives, expected):
     world = World(policy(objectives=objectives), Split(0, 1))
-    verdict = world.run(60)
-    status = status_of({"metadata": {"generation": 1}}, verdict, world.pools(), datetime.now(UTC))
+    decision = world.run(60)
+    status = world.resource_status()
     assert next(each["status"] for each in status["conditions"] if each["type"] == "ObjectivesMet") == expected
-    assert (verdict.state, verdict.next_probe_s) == ("Planned", None)
+    assert (decision.state, decision.next_probe_s) == ("Planned", None)

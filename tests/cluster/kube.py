@@ -137,6 +137,8 @@ class Release:
             for each in found:
                 name, status = each["metadata"]["name"], each["status"]
                 role = each["metadata"]["labels"]["app.kubernetes.io/component"]
+                if role.startswith("dry-run"):  # Helm has waited for it, and one that failed stays
+                    continue
                 if each["kind"] == "Job":
                     assert role == "test" or status.get("succeeded"), name
                 elif each["kind"] == "Deployment":

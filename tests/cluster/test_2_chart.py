@@ -120,7 +120,7 @@ def test_sentinels_and_clusters_get_a_url_that_names_every_host(kind, service, c
     outside = {"kind": kind, "host": "one", "moreHosts": ["[::1]"], "port": 7, "sentinel": {"service": "a b"}}
     variables = container(objects(cluster, MODELS | {"redis": {"external": outside}}), "gateway")["env"]
     address = PoolAddress(next(each["value"] for each in variables if each["name"] == "SPECPOOL_REDIS_URL"))
-    assert (address.kind, address.seeds, address.service) == (kind, [("one", 7), ("::1", 7)], service)
+    assert (address.kind, address.seeds, address.primary_name) == (kind, [("one", 7), ("::1", 7)], service)
 
 
 def test_a_tensor_parallel_target_asks_for_its_gpus_and_counts_them_in_the_budget(cluster):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cluster.kube import Load, Release, eventually, is_ready
+from cluster.kube import CHART, Load, Release, eventually, is_ready
 from support import pki
 
 USER = 1000650000  # in the range that OpenShift assigns from, where the group is 0
@@ -29,6 +29,7 @@ def values(image):
     first["volumeMounts"] = [{"name": "cache", "mountPath": "/cache"}]
     target = {"model": "emulated:rtx4090-qwen3", "gpu": {"count": 0}, "initContainers": [first]}
     return {
+        "commonLabels": {"team": "red"},
         "target": target | {"envFrom": [{"configMapRef": {"name": "strict-variables"}}]},
         "gateway": {"replicas": 1, "drainDelaySeconds": 0},
         "autoscaler": {"enabled": False},
@@ -56,6 +57,30 @@ def test_it_serves_under_any_user_with_its_init_container_and_variables(strict, 
     words = (f"deployment/{strict.fullname}-target", "--container=target", "--", "sh", "-c")
     output = cluster.kubectl("exec", *words, "id -u; cat /cache/first; echo $TEAM").stdout
     assert output.split() == [str(USER), str(USER), "red"]
+
+
+def test_the_secrets_that_its_job_makes_have_the_common_labels(strict, cluster):
+    assert cluster.get("secret", f"{strict.fullname}-pool")["metadata"]["labels"]["team"] == "red"
+
+
+@pytest.mark.parametrize(
+    ("setting", "role", "cause"),
+    [
+        ("target.args={--max-modle-len=8}", "target", "unrecognized arguments: --max-modle-len"),
+        ("target.model=/models/absent", "gateway", "is not a folder"),
+        ("target.envFrom[0].configMapRef.name=absent,dryRun.deadlineSeconds=5", "target", None),
+    ],
+)
+def test_a_wrong_edit_is_refused_before_any_deployment_changes(setting, role, cause, strict, cluster):
+    def generations():
+        return [strict.deployment(each)["metadata"]["generation"] for each in ("gateway", "target")]
+
+    before, job = generations(), f"job/{strict.fullname}-dry-run-{role}"
+    assert strict.helm("upgrade", CHART, "--reuse-values", f"--set={setting}", check=False).returncode
+    assert generations() == before
+    assert (
+        cause in cluster.kubectl("logs", job).stdout if cause else "DeadlineExceeded" in str(cluster.get(job)["status"])
+    )
 
 
 def test_its_redis_answers_only_over_tls_and_to_a_certificate(strict, cluster):

@@ -29,7 +29,7 @@ def spans_of(operation, serve, error_type=None):
 
 def test_a_stream_that_is_cut_short_is_described_by_the_conventions():
     def serve(context):
-        context.rename(CHAT)
+        context.operation = CHAT
         context.admitted(RequestSpec(adapter="sql", sampling=SamplingParams(top_k=5, seed=1)), [0, 1], 2, 0)
         context.is_streamed, context.first_token_s = True, 0.25
         context.summaries[1] = Summary(finish_reason=FINISH_REASON_LENGTH, reasoning_tokens=3)

@@ -62,8 +62,10 @@ def test_all_probes_follow_readiness_through_a_start_the_loss_of_redis_and_a_dra
 
 
 def test_a_gateway_turns_unready_once_it_gives_up_and_tells_only_its_tenants_why(deploy):
-    flags = ("--host=0.0.0.0", "--api-key=k", "--ready-without-targets", "--outage-timeout=0.1")
-    pool = deploy(DEVICE, *flags, api_key="k").ready()
+    pool = deploy(DEVICE, "--host=0.0.0.0", "--api-key=k", "--outage-timeout=0.1", api_key="k")
+    target = pool.add_target()
+    wait_until(lambda: pool.ready().client.status().ready)
+    target.kill()
     wait_until(lambda: verdicts(pool.address, f"{pool.url}/", f"{pool.url}/health") == UNREADY)
     stranger, tenant = (
         json.loads(fetch(f"{pool.url}/", None, headers)[1])["error"]["message"] for headers in ({}, {"x-api-key": "k"})

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import cache
 
 from specpool.perf.capacity import Split
@@ -12,6 +13,7 @@ from specpool.v1.gateway_pb2 import PassCost, PoolStatus
 from specpool_operator.autoscaler import Autoscaler
 from specpool_operator.pods import Pod, Pool, Pools
 from specpool_operator.settings import Policy
+from specpool_operator.status import readiness, status_of
 from support.simulations import ANSWER, PROMPT, goodput, setup, simulation
 
 _BATCH_SIZE = 32
@@ -57,6 +59,8 @@ class Worker:
     local_draft: WorkerStatus | None = None
     gone_s: float | None = None
     frozen: bool = False
+    pending: bool = False
+    crashing: bool = False
 
     @property
     def statuses(self):
@@ -75,11 +79,14 @@ class World:
     drain_s: float = 3
     interval_s: int = 5
     has_gateway: bool = True
+    rolling: str = ""  # a role
+    room: float = math.inf  # for pods, in the cluster
+    allowance: float = math.inf  # of a shared budget
     now_s: int = 0
     requests: float = 0
     autoscaler: Autoscaler = field(default_factory=Autoscaler)
     workers: list[Worker] = field(default_factory=list)
-    verdicts: list = field(default_factory=list)
+    decisions: list = field(default_factory=list)
     occupied: list[Split] = field(default_factory=list)
 
     def __post_init__(self):
@@ -90,41 +97,61 @@ class World:
 
     @property
     def goals(self):
-        return [goal for goal, _ in itertools.groupby(verdict.goal for verdict in self.verdicts)]
+        return [goal for goal, _ in itertools.groupby(decision.goal for decision in self.decisions)]
 
     def run(self, seconds):
         for _ in range(seconds):
             self.now_s += 1
             self.workers = [w for w in self.workers if w.gone_s is None or w.gone_s > self.now_s]
+            self._schedule()
             self._serve()
             if (self.now_s - 1) % self.interval_s == 0:
-                self.verdicts.append(self.autoscaler.step(self.now_s, self.policy, self.pools(), self._status()))
-                self.scale(self.verdicts[-1].replicas)
+                seen = self.policy, self.pools(), self._status(), self.allowance
+                self.decisions.append(self.autoscaler.step(self.now_s, *seen))
+                self.scale(self.decisions[-1].replicas)
             self.occupied.append(self.pools().occupied)
-        return self.verdicts[-1]
+        return self.decisions[-1]
 
     def scale(self, split):
         for role, count in zip(Pools._fields, split, strict=True):
             staying = [w for w in self.workers if w.status.role == role and w.gone_s is None]
-            for worker in staying[count:]:
-                worker.gone_s = self.now_s + self.drain_s
+            for worker in sorted(staying, key=lambda worker: worker.pending)[count:]:
+                worker.gone_s = self.now_s + self.drain_s * (not worker.pending)
             for _ in range(count - len(staying)):
                 own, name = replace(_SETUP, local_drafts=self.has_local_drafts), f"{role}-{next(self._numbers)}"
                 status = own.status(role, name)
                 status.host_row_s = own.overheads.host_request_s
                 local = own.status("draft", f"local-{name}", name) if own.local_drafts and role == "target" else None
-                self.workers.append(Worker(status, self.now_s, self.now_s + self.load_s, local))
+                self.workers.append(Worker(status, self.now_s, math.inf, local, pending=True))
+        self._schedule()
+
+    def _schedule(self):
+        for worker in (each for each in self.workers if each.pending and each.gone_s is None):
+            if sum(not each.pending for each in self.workers) < self.room:
+                worker.pending, worker.ready_s = False, self.now_s + self.load_s
 
     def pools(self):
         def pool(role):
             own = [worker for worker in self.workers if worker.status.role == role]
             pods = [
-                Pod(w.status.id, w.ready_s <= self.now_s, w.gone_s is not None, age_s=self.now_s - w.made_s)
+                Pod(
+                    w.status.id,
+                    w.ready_s <= self.now_s,
+                    w.gone_s is not None,
+                    w.pending,
+                    w.crashing,
+                    self.now_s - w.made_s,
+                )
                 for w in own
             ]
-            return Pool(sum(not pod.terminating for pod in pods), tuple(pods))
+            return Pool(sum(not pod.terminating for pod in pods), tuple(pods), self.rolling == role)
 
         return Pools(*map(pool, Pools._fields))
+
+    def resource_status(self):
+        decision, pools = self.decisions[-1], self.pools()
+        ready = readiness(decision, pools, self.policy.scheduling_timeout_s)
+        return status_of({"metadata": {"generation": 1}}, decision, pools, ready, datetime.now(UTC))
 
     def serving(self, role):
         return [w for w in self.workers if w.status.role == role and w.ready_s <= self.now_s and w.gone_s is None]
@@ -132,6 +159,8 @@ class World:
     def _serve(self):
         drafts, targets = self.serving("draft"), self.serving("target")
         self.requests = self.clients or self.requests + self.rate
+        if not targets:
+            return
         rate = served(self.acceptance, self.has_local_drafts, Split(len(drafts), len(targets)), self.requests)
         finished = min(rate / ANSWER, self.requests) / len(targets)
         for status in (each for worker in drafts + targets if not worker.frozen for each in worker.statuses):
@@ -153,4 +182,6 @@ class World:
             return "no metrics from the gateway"
         workers = [each for worker in self.serving("draft") + self.serving("target") for each in worker.statuses]
         costs = {each.id: PassCost(**getattr(HARDWARE, each.role).cost._asdict()) for each in workers}
-        return PoolStatus(ready=True, workers=workers, requests=round(self.requests), costs=costs)
+        return PoolStatus(
+            ready=bool(self.serving("target")), workers=workers, requests=round(self.requests), costs=costs
+        )

@@ -22,6 +22,7 @@ spec:
         - {name: "N", type: integer, jsonPath: .status.desired.targets, description: Targets wanted}
         - {name: Acceptance, type: number, jsonPath: .status.acceptance}
         - {name: K, type: integer, jsonPath: .status.k}
+        - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status', priority: 1}
         - {name: Layout, type: string, jsonPath: .status.layout, priority: 1}
         - {name: Requests, type: integer, jsonPath: .status.requests, priority: 1}
         - {name: Goodput, type: number, jsonPath: .status.goodput, priority: 1}
@@ -41,10 +42,10 @@ spec:
                 - rule: "!has(self.draft) || self.draft.deployment != self.target.deployment"
                   message: draft and target must name different Deployments
                 - rule: >-
-                    double(self.target.minReplicas) * self.target.costWeight
+                    double(self.target.minReplicas > 0 ? self.target.minReplicas : 1) * self.target.costWeight
                     + (has(self.draft) ? double(self.draft.minReplicas) * self.draft.costWeight : 0.0)
                     <= self.budget + 0.000000001
-                  message: the budget must cover both pools' minReplicas, at their costWeight
+                  message: the budget must cover both pools' minReplicas and at least one target, at their costWeight
               properties:
                 mode:
                   description: Recommend only writes the status.
@@ -61,6 +62,11 @@ spec:
                   type: number
                   minimum: 0
                   exclusiveMinimum: true
+                sharedBudget:
+                  description: A GPUBudget in this namespace, of which it gets a share. Its own budget stays its ceiling.
+                  type: string
+                  maxLength: 253
+                  pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'
                 target:
                   type: object
                   required: [deployment]
@@ -73,7 +79,11 @@ spec:
                       type: string
                       maxLength: 240
                       pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'
-                    minReplicas: {type: integer, minimum: 1, default: 1}
+                    minReplicas:
+                      description: With 0, a pool that is idle for stabilization.scaleDown has no target until a request comes.
+                      type: integer
+                      minimum: 0
+                      default: 1
                     maxReplicas: {type: integer, minimum: 1, maximum: 1024, default: 64}
                     costWeight: &weight
                       description: What one replica takes of the budget.
@@ -122,6 +132,14 @@ spec:
                   maxLength: 32
                   pattern: *duration
                   default: 30s
+                  x-kubernetes-validations:
+                    - {rule: "duration(self) >= duration('1s')", message: must be at least 1s}
+                schedulingTimeout:
+                  description: Replicas that stay Pending this long are given back, and asked for again after twice as long.
+                  type: string
+                  maxLength: 32
+                  pattern: *duration
+                  default: 5m
                   x-kubernetes-validations:
                     - {rule: "duration(self) >= duration('1s')", message: must be at least 1s}
             status:

@@ -21,6 +21,7 @@ from specpool.gateway.offload import Offload
 from specpool.gateway.overrides import SeededDefaults, with_sampling
 from specpool.gateway.service import GatewaySettings, serve_gateway
 from specpool.gateway.tls import Tls
+from specpool.host.ports import advertised_host
 from specpool.host.resources import allow_many_files
 from specpool.host.secret import checked_key, given_secret, is_loopback, pool_secret
 from specpool.models.checkpoint import Checkpoint, hub_digests, open_checkpoint
@@ -47,6 +48,8 @@ def gateway(args: Namespace) -> None:
         host=args.host,
         http_port=args.http_port,
         grpc_port=args.grpc_port,
+        stream_port=args.stream_port,
+        advertised_host=args.advertise_host or (advertised_host(args.host) if args.service else ""),
         terms=Terms(
             args.max_requests, args.reader_timeout, frozenset(args.urgent_tenant), frozenset(args.opt_out_tenant)
         ),

@@ -11,19 +11,17 @@ from pathlib import Path
 import uvloop
 from opentelemetry.trace import Tracer
 
-from specpool.cli import speculative_config
 from specpool.cli.engine_settings import engine_settings
 from specpool.cli.learning_flags import learning_folder, sample_tokens
 from specpool.cli.parser import TECHNIQUES
 from specpool.cli.pool_address import pool_address
 from specpool.cli.values import fixed_k
+from specpool.cli.worker_checks import check_head, check_worker_flags
 from specpool.core.placement import Policy, Pooled
 from specpool.core.worker import WorkerSettings
-from specpool.errors import StartupError
 from specpool.host import secret
 from specpool.host.ports import advertised_host, listen
-from specpool.models.drafts import may_be_head
-from specpool.models.emulated import is_emulated, pace_of
+from specpool.models.emulated import pace_of
 from specpool.models.learnable import learning_bytes
 from specpool.runner.model_thread import ModelThread
 from specpool.spec_decode.speculation import SpeculativeConfig
@@ -55,6 +53,7 @@ def work(args: Namespace, policy: Policy | None = None, start: Callable[..., Eng
 
         await WorkerServer(engine, site, settings, speculation, model_thread).serve(list(map(local, drafts)))
 
+    check_worker_flags(args)
     with tracing(args.command, args.instance) as tracer:
         site, drafts = _site(args, tracer), []
         settings = engine_settings(args, args.command, args.model, args.served_model_name)
@@ -63,9 +62,7 @@ def work(args: Namespace, policy: Policy | None = None, start: Callable[..., Eng
                 settings, target=args.target, trim=args.vocabulary, learn=learning_folder(args, has_draft=True)
             )
         else:
-            speculative_config.apply(args, args.model)
-            if args.head and not may_be_head(args.head):
-                raise StartupError(f"--head is {args.head}, which is no head. Other drafts need nothing of a target")
+            check_head(args)
             settings = replace(settings, drafts=tuple(filter(None, [args.head, *(args.draft or ())])))
             learn = learning_folder(args, has_draft=bool(args.draft))
             drafts = _local_drafts(args, start, learn) if args.draft else []
@@ -93,18 +90,11 @@ def _speculation(args: Namespace, engine: Engine) -> SpeculativeConfig:
 
 def _local_drafts(args: Namespace, start: Callable[..., Engine], learn: Path | None) -> list[Engine]:
     """They load first, so that the target can take all the memory that is left."""
-    if args.shared_device or args.tensor_parallel > 1:
-        raise StartupError(
-            "--draft does not go with --shared-device or --tensor-parallel; run `specpool draft` instead"
-        )
-    if not (args.draft_kv_cache_size or all(map(is_emulated, args.draft))):
-        raise StartupError("--draft needs --draft-kv-cache-size, or the draft would take the target's memory")
     flags = {name: getattr(args, f"draft_{name}") for name in _DRAFT_FLAGS} | {
         "dtype": "auto",
         "max_active_requests": None,
     }
-    if len(names := args.draft_name or [None] * len(args.draft)) != len(args.draft):
-        raise StartupError("give --draft-name once for each --draft, or not at all")
+    names = args.draft_name or [None] * len(args.draft)
     own = (
         engine_settings(Namespace(**vars(args) | flags), "draft", *each) for each in zip(args.draft, names, strict=True)
     )
@@ -114,8 +104,6 @@ def _local_drafts(args: Namespace, start: Callable[..., Engine], learn: Path | N
 def _site(args: Namespace, tracer: Tracer | None) -> Site:
     if secret.is_loopback(args.host):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL would listen on the first outside interface
-    elif not secret.given_secret():
-        raise StartupError(f"to listen on {args.host}, set {secret.VARIABLE} to the same random text on every member")
     site = Site(
         pool=pool_address(args),
         host=args.host,

@@ -36,10 +36,12 @@ class PoolAddress:
     name: str = "default"
     password: str | None = field(default=None, repr=False)  # for a URL that has none
     sentinel_password: str | None = field(default=None, repr=False)
+    service: str | None = None  # that the pool shares with those that it replaces
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[\w.-]{1,128}", self.name):
-            raise StartupError(f"a pool's name has only letters, digits, '.', '_' and '-', unlike {self.name!r}")
+        for kind, name in {"pool": self.name, "service": self.service}.items():
+            if name is not None and not re.fullmatch(r"[\w.-]{1,128}", name):
+                raise StartupError(f"a {kind}'s name has only letters, digits, '.', '_' and '-', unlike {name!r}")
         try:
             for url in [self.url_of(*seed) for seed in self.seeds] if self.kind else [self.redis_url]:
                 parse_url(url)
@@ -48,7 +50,7 @@ class PoolAddress:
                 "bad --redis-url: expected redis://, rediss://, unix://, redis+sentinel://HOSTS/SERVICE or "
                 "redis+cluster://HOSTS, with any password percent-encoded"
             ) from None
-        if self.kind == "sentinel" and not self.service:
+        if self.kind == "sentinel" and not self.primary_name:
             raise StartupError("bad --redis-url: name the Sentinels' service, as in redis+sentinel://HOSTS/SERVICE")
 
     @property
@@ -75,7 +77,8 @@ class PoolAddress:
         return [(str(host.hostname), host.port or _DEFAULT_PORTS[str(self.kind)]) for host in hosts]
 
     @property
-    def service(self) -> str:
+    def primary_name(self) -> str:
+        """Which the Sentinels know it by."""
         return unquote(self._parts[3].strip("/"))
 
     def url_of(self, host: str, port: int) -> str:
@@ -139,7 +142,7 @@ class PoolAddress:
             options |= {"connection_class": PrimaryTlsConnection, "url_hosts": [host for host, _ in self.seeds]}
             for sentinel in sentinels.sentinels:
                 sentinel.connection_pool.connection_class = TlsConnection
-        primary: Redis = sentinels.master_for(self.service, **options)
+        primary: Redis = sentinels.master_for(self.primary_name, **options)
         return primary
 
 

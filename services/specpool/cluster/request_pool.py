@@ -10,7 +10,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +18,7 @@ import msgpack
 import redis
 
 from specpool.cluster.address import PoolAddress
+from specpool.cluster.cards import VERSION, Card
 from specpool.cluster.identity import Identity
 from specpool.cluster.other_pools import other_pools
 from specpool.cluster.redis_errors import ErrorLog, FullRedisError, reaching_redis
@@ -30,6 +31,7 @@ from specpool.core.registry import LOCAL_DRAFT, ROLES, Page, Registry, shard_of
 from specpool.core.subset import Listed
 from specpool.errors import StartupError, UnavailableError
 from specpool.host.secret import VARIABLE
+from specpool.limits import PROTOCOL
 from specpool.models.fingerprint import Fingerprint
 from specpool.perf.cost import CostModel
 from specpool.v1.common_pb2 import WorkerStatus
@@ -46,6 +48,7 @@ _FORGET_EVERY_S = 1.0  # at most, while Redis is full
 _AT_ONCE = 3  # calls of one kind, since each takes a connection and keeps it
 _KEEP_S = 3600  # for the keys that belong to no member
 _EVERYONE, _WITNESSES = 1 << 20, 16  # of each role in a shard; a newcomer is compared with the latter
+_MOST_CARDS = 8  # of each pool
 
 
 def _script(name: str, flags: str = " flags=allow-oom") -> str:
@@ -54,13 +57,13 @@ def _script(name: str, flags: str = " flags=allow-oom") -> str:
 
 
 # A Redis that is out of memory refuses new requests, before any write, and lets all else go on.
-_SCRIPTS = {name: _script(name) for name in ("renew", "look", "leave", "sync", "survey", *_IMPATIENT)}
+_SCRIPTS = {name: _script(name) for name in ("renew", "look", "leave", "sync", "survey", "cards", *_IMPATIENT)}
 _SCRIPTS["add"] = _script("sync", "")
 _DIGESTS = {name: hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest() for name, text in _SCRIPTS.items()}
 
 
 class Record(NamedTuple):
-    """A member, as of its last renewal. A gateway's status has only its id and role."""
+    """A member, as of its last renewal. A gateway's status has only what `Dispatcher` gives it."""
 
     status: WorkerStatus
     identity: Identity
@@ -69,6 +72,10 @@ class Record(NamedTuple):
     @property
     def listed(self) -> Listed:
         return Listed(self.status.id, self.status.callers, self.status.active_requests)
+
+    @property
+    def is_staying(self) -> bool:
+        return not (self.status.leaving or self.status.draining)
 
 
 @dataclass(frozen=True)
@@ -88,8 +95,8 @@ class RequestPool:
         self.member = member
         self.errors = ErrorLog()  # has those that a call passes over. Its caller may add those that it raises
         self._redis: Any = address.client()
-        self._prefixes = address.prefixes
-        self._shards = range(len(self._prefixes))
+        self._shards = range(len(prefixes := address.prefixes))
+        self._prefixes = [*prefixes, f"specpool:{{{address.service}/service/{VERSION}}}:"]
         self._home = shard_of(member.partner or member.id, len(self._shards))
         self._registry = Registry[Record](len(self._shards), self._home)
         self._has_joined = False
@@ -132,10 +139,20 @@ class RequestPool:
         return self._registry.view(wanted)
 
     async def workers(self) -> list[Record]:
-        """All of them. Only this, and `survey`, take longer in a larger pool."""
+        """All of them. Only this, `gateways` and `survey` take longer in a larger pool."""
         wanted = dict.fromkeys(ROLES[1:], _EVERYONE)
         workers = _records(await asyncio.gather(*(self._page(shard, wanted) for shard in self._shards)))
         return sorted(workers, key=lambda worker: worker.status.id)
+
+    async def gateways(self) -> list[WorkerStatus]:
+        pages = await asyncio.gather(*(self._page(shard, {"gateway": _EVERYONE}) for shard in self._shards))
+        return [each.status for each in _records(pages)]
+
+    async def cards(self, own: Card | None = None) -> tuple[str, list[Card]]:
+        """This pool's name among those of its service, and a few of each one's cards. A gateway leaves its `own`."""
+        pool = f"{self.name}/{PROTOCOL}"
+        card = replace(own, pool=pool).pack() if own else ""
+        return pool, list(map(Card.unpack, await self._call("cards", -1, pool=pool, card=card, most=_MOST_CARDS)))
 
     async def leave(self) -> None:
         with contextlib.suppress(UnavailableError, TimeoutError):
@@ -238,6 +255,7 @@ class RequestPool:
         return [result for result in await asyncio.gather(*map(self._if_reached, calls)) if result is not None]
 
     async def _call(self, script: str, shard: int, **args: object) -> Any:
+        """The shard -1 is the service's."""
         args |= {"member": self.member.id, "roles": ROLES, "lease_ms": int(LEASE_S * 1000), "keep_ms": _KEEP_S * 1000}
         # Neither key exists, so while the slot is being moved both masters turn the call away, and the client tries
         # again. With one key the new master would run it, and make keys that the move then refuses to overwrite.

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 PROVIDER = "specpool"
 CHAT, COMPLETION = "chat", "text_completion"  # the GenAI conventions' operations
+RELAY = "relay"  # what either becomes when another pool serves it
 _SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty")
 # Each of a request's answers waits on its own. After so many spans, only a wait that is the longest yet gets one.
 _MOST_WAITS = 64
@@ -79,9 +80,6 @@ class RequestContext:
         """What the conventions want a sampler to see. Other calls lack it, or they would be counted as inference."""
         facts = {"operation.name": self.operation, "provider.name": PROVIDER, "request.model": self.model}
         return {f"gen_ai.{name}": value for name, value in facts.items() if self.is_inference}
-
-    def rename(self, operation: str) -> None:
-        self.operation = operation
 
     def admitted(self, spec: RequestSpec, answers: Sequence[int], choices: int, started_s: float) -> None:
         """Takes the first answer's spec, every answer's index, and when checking and tokenizing began."""

@@ -60,12 +60,18 @@ class Subscription:
 
 
 class Dispatcher(Shell[GatewayCore]):
-    def __init__(self, pool: RequestPool, credentials: PoolCredentials, roster: Roster, outage_s: float) -> None:
+    def __init__(
+        self, pool: RequestPool, credentials: PoolCredentials, roster: Roster, outage_s: float, *, may_idle: bool
+    ) -> None:
+        """`may_idle` if having no target is no outage, while no request is in the pool."""
         super().__init__(pool.member.id, GatewayCore(pool.member.id, clock, self._waited), pool, credentials)
         self.roster = roster
         self.outage: str | None = None  # set once requests have stopped waiting for Redis or a target to come back
         self.waits_s = dict.fromkeys(AT_GATEWAYS, 0.0)  # any thread may read this
-        self._outage_s = outage_s
+        self.held_answers = 0  # which wait for a pool with a target, and so are in no queue yet
+        self.entered_requests = 0  # which are past that wait, and can go to no other pool
+        self.outage_s = outage_s
+        self._may_idle = may_idle
         self._subscriptions: dict[int, Subscription] = {}
         self._served_s = clock()
 
@@ -132,6 +138,7 @@ class Dispatcher(Shell[GatewayCore]):
                     self.wake()
                 costs = {each.status.id: PassCost(**each.cost._asdict()) for each in listed if each.cost}
                 workers, (waiting, held) = (await self.roster.statuses(listed), await self._pool.survey())
+                waiting += sum(gateway.queued_requests for gateway in await self._pool.gateways())
                 return PoolStatus(workers=workers, requests=waiting + held, waiting_requests=waiting, costs=costs)
         return PoolStatus()
 
@@ -144,18 +151,19 @@ class Dispatcher(Shell[GatewayCore]):
     def give_up_on_the_hopeless(self) -> None:
         """Call it a few times a second. Running requests need no Redis, so they are left alone."""
         now_s, core = clock(), self.core
-        if not (obstacle := self.obstacle()):
+        is_idle = self._may_idle and not (core.generations or self.complaint)
+        if is_idle or not (obstacle := self.obstacle()):
             self._served_s, self.outage = now_s, None
         elif mismatch := not (self.complaint or core.peers) and self.roster.mismatch:
             core.fail([each for each in core.waiting() if each.model_id], AbandonedError, MIXED_MODELS)
             core.fail(core.waiting(), AbandonedError, mismatch)
-        elif now_s - self._served_s > self._outage_s:
-            self.outage = f"gave up after {self._outage_s:g} s: {obstacle}"
+        elif now_s - self._served_s > self.outage_s:
+            self.outage = f"gave up after {self.outage_s:g} s: {obstacle}"
             core.fail(core.waiting(), AbandonedError, self.outage)
-        for generation in [each for each, since_s in core.stranded.items() if now_s - since_s > self._outage_s]:
+        for generation in [each for each, since_s in core.stranded.items() if now_s - since_s > self.outage_s]:
             version = " in the version that began this answer" if generation.model_id else ""
             cause = f"no live target has the adapter {generation.spec.adapter!r}{version}"
-            core.fail([generation], AbandonedError, f"gave up after {self._outage_s:g} s: {cause}")
+            core.fail([generation], AbandonedError, f"gave up after {self.outage_s:g} s: {cause}")
         self.wake()
 
     def _waited(self, generation: Generation, wait: Wait) -> None:
@@ -175,7 +183,11 @@ class Dispatcher(Shell[GatewayCore]):
             super()._carry_out(command)
 
     async def _renew(self) -> None:
-        await self._pool.renew()
+        """A pool's last target reads here whether any request may still come to it."""
+        me, has_target = self._pool.member, self.roster.staying_targets > 0
+        status = WorkerStatus(id=me.id, role=me.role, draining=not has_target)
+        status.queued_requests, status.active_requests = self.held_answers, self.entered_requests
+        await self._pool.renew(status)
 
     def _wanted(self) -> Mapping[str, int]:
         return {"target": self.core.subset.sample_size, "draft": SAMPLE, LOCAL_DRAFT: SAMPLE}

@@ -5,24 +5,26 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from opentelemetry.trace import Tracer
 
+from specpool.cluster.cards import Card
 from specpool.cluster.shell import clock
 from specpool.core.waits import Cause, Wait
 from specpool.errors import AuthenticationError, InvalidRequestError, SpecpoolError, UnavailableError
 from specpool.gateway.access import POOL, Keys, Tenant
-from specpool.gateway.admission import ModelLimits
-from specpool.gateway.context import RequestContext
+from specpool.gateway.context import RELAY, RequestContext
 from specpool.gateway.dispatch import Dispatcher
 from specpool.gateway.metrics import GatewayMetrics
 from specpool.gateway.offload import Offload
 from specpool.gateway.outline import Outline, admit_packed
 from specpool.gateway.permits import Permits
 from specpool.gateway.readiness import Readiness
-from specpool.gateway.streaming import Going, Streamer, open_answers
+from specpool.gateway.relay import NotTakenError
+from specpool.gateway.siblings import HERE, Siblings
+from specpool.gateway.streaming import Going, Rounds, Streamer, open_answers
 from specpool.limits import MAX_BODY_BYTES
 from specpool.telemetry.propagation import Propagators
 from specpool.v1.gateway_pb2 import PoolStatus
@@ -44,6 +46,7 @@ class Frontend:
         dispatcher: Dispatcher,
         offload: Offload,
         readiness: Readiness,
+        siblings: Siblings | None,
         keys: Keys,
         terms: Terms,
         tracer: Tracer | None,
@@ -53,7 +56,8 @@ class Frontend:
         self.readiness = readiness
         self.keys = keys
         self.metrics = GatewayMetrics(dispatcher, self.model)
-        self.streamer = Streamer(dispatcher, offload, self.metrics)
+        self._streamer = Streamer(dispatcher, offload, self.metrics)
+        self._siblings = siblings
         self._dispatcher = dispatcher
         self._terms = terms
         self._tracer = tracer
@@ -63,13 +67,18 @@ class Frontend:
         self._strangers = frozenset[str]()  # names that are opted out, and are no tenant's
 
     @contextlib.contextmanager
-    def open_context(self, operation: str, headers: Mapping[str, str], body_bytes: int) -> Iterator[RequestContext]:
-        """Spans a whole call. Nothing but a SpecpoolError or a cancellation leaves it."""
+    def open_context(
+        self, operation: str, headers: Mapping[str, str], body_bytes: int, tenant: Tenant | None = None
+    ) -> Iterator[RequestContext]:
+        """Spans a whole call. Nothing but a SpecpoolError or a cancellation leaves it.
+
+        `tenant` is given for a caller that another gateway has let in.
+        """
         parent = self._propagators.parent_in(headers)
         context, error_type = RequestContext(operation, self.model, headers, self._tracer, parent), None
         self._contexts.add(context)
         try:
-            context.tenant = self.keys.tenant_of(headers.get("authorization"))
+            context.tenant = tenant or self.keys.tenant_of(headers.get("authorization"))
             self._take_permits(context, 1)
             self.count_body(context, body_bytes)
             yield context
@@ -122,8 +131,17 @@ class Frontend:
                 context.unread_since_s, context.is_dropped = None, True
                 context.task.cancel()
 
-    async def admit(self, context: RequestContext, outline: Outline, most_tokens: int | None = None) -> list[Going]:
-        """`most_tokens` is a limit that may exceed the room which the prompt leaves."""
+    def further_models(self) -> Sequence[str] | None:
+        """What a request may name beside the model: adapters, and other pools' models. None until that is known."""
+        adapters = self.readiness.adapters()
+        return (*adapters, *self._siblings.names) if self._siblings and adapters is not None else adapters
+
+    @contextlib.asynccontextmanager
+    async def answers(
+        self, context: RequestContext, outline: Outline, most_tokens: int | None = None, *, is_relayed: bool = False
+    ) -> AsyncIterator[Rounds]:
+        """Enters once a pool has taken the request, and leaving cancels it. `most_tokens` is a limit that may exceed
+        the room which the prompt leaves."""
         if (
             outline.priority < 0
             and self.keys.has_several_tenants
@@ -131,7 +149,40 @@ class Frontend:
         ):
             raise InvalidRequestError("a priority below 0 is only for tenants that --urgent-tenant names", "priority")
         self._take_permits(context, outline.answers)
-        bounds, started_s = await self._bounds(context), clock()
+        while (siblings := self._siblings) and (card := await self._route(context, outline, is_relayed)) is not HERE:
+            operation, context.operation = context.operation, RELAY
+            try:
+                async with siblings.relay.answers(card, context, outline.packed, most_tokens) as relayed:
+                    self.metrics.totals["relayed_requests"] += 1
+                    yield relayed
+                    return
+            except NotTakenError:
+                context.operation = operation
+                siblings.forget(card)
+        self._dispatcher.entered_requests += 1
+        try:
+            answers = await self._admit(context, outline, most_tokens, is_relayed)
+            async with contextlib.aclosing(self._streamer.rounds(context, answers)) as rounds:
+                yield rounds
+        finally:
+            self._dispatcher.entered_requests -= 1
+
+    async def _route(self, context: RequestContext, outline: Outline, is_relayed: bool) -> Card:
+        assert self._siblings
+        if not (card := self._siblings.choose(outline, is_relayed=is_relayed)):
+            with self._holding(context):
+                async with self.readiness.patience():
+                    while not card:
+                        await self._siblings.next_look()
+                        card = self._siblings.choose(outline, is_relayed=is_relayed)
+        return card
+
+    async def _admit(
+        self, context: RequestContext, outline: Outline, most_tokens: int | None, is_relayed: bool
+    ) -> list[Going]:
+        with self._holding(context) if self.readiness.adapters() is None else contextlib.nullcontext():
+            bounds = await self.readiness.bounds(is_relayed=is_relayed)
+        started_s = clock()
         admitted = await self.offload.run(outline.lane, admit_packed, outline.packed, bounds)
         self.hold(context, sum(each.size_bytes for each in admitted))
         answers = await open_answers(self.offload.admission, admitted)
@@ -153,17 +204,17 @@ class Frontend:
         status.model, status.ready = self.model, self.readiness.obstacle() is None
         return status
 
-    async def _bounds(self, context: RequestContext) -> ModelLimits:
-        """Until the pool has had a target, requests wait here, and not yet in the queue."""
-        started_s, will_wait = clock(), self.readiness.adapters() is None
-        self.metrics.held_answers += context.permits
+    @contextlib.contextmanager
+    def _holding(self, context: RequestContext) -> Iterator[None]:
+        """For a wait that comes before the queue."""
+        started_s = clock()
+        self._dispatcher.held_answers += context.permits
         try:
-            return await self.readiness.bounds()
+            yield
         finally:
-            self.metrics.held_answers -= context.permits
-            if will_wait:
-                context.note(wait := Wait(Cause.NO_TARGET, started_s, clock()))
-                self._dispatcher.waits_s[wait.cause] += wait.seconds
+            self._dispatcher.held_answers -= context.permits
+            context.note(wait := Wait(Cause.NO_TARGET, started_s, clock()))
+            self._dispatcher.waits_s[wait.cause] += wait.seconds
 
     def _allows_learning(self, tenant: Tenant) -> bool:
         """A name that matches nobody may be a misspelling of anybody's. The pool's own requests are only checks."""
@@ -171,7 +222,7 @@ class Frontend:
         if (strangers := names - self.keys.names) and strangers != self._strangers:
             logger.error("--opt-out-tenant names %s, which is no tenant, so nothing is learnt from any", min(strangers))
         self._strangers = strangers
-        return not (strangers or tenant is POOL or tenant.name in names)
+        return not (strangers or tenant == POOL or tenant.name in names)
 
     def _take_permits(self, context: RequestContext, permits: int) -> None:
         if permits > context.permits:

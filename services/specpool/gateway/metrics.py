@@ -29,6 +29,7 @@ _ERROR_TYPES = (
 )
 _COUNTERS = {
     "requests": "Requests admitted",
+    "relayed_requests": "Requests passed to another pool, which counts them in the other metrics",
     "prompt_tokens": "In the prompts of requests that have ended",
     "cached_prompt_tokens": "Those among them that were not computed",
     "completion_tokens": "In the answers of requests that have ended",
@@ -38,7 +39,6 @@ _COUNTERS = {
 class GatewayMetrics:
     def __init__(self, dispatcher: Dispatcher, model: str) -> None:
         self.totals = dict.fromkeys(_COUNTERS, 0)
-        self.held_answers = 0  # which wait for the gateway's first target, and so are in no queue yet
         self._dispatcher = dispatcher
         self._model = model
         self._families = Families("gateway", time.process_time())
@@ -77,7 +77,7 @@ class GatewayMetrics:
 
     def collect(self) -> Iterator[Metric]:
         families, dispatcher, (waiting, running) = (self._families, self._dispatcher, self._dispatcher.counts())
-        waiting += self.held_answers
+        waiting += dispatcher.held_answers
         scores = [worker.acceptance for worker in dispatcher.workers if worker.tested_guesses]
         yield from families.common(waiting, time.process_time(), fmean(scores) if scores else math.nan)
         yield families.gauge("running_requests", "Requests that have had their first token", running)

@@ -16,6 +16,7 @@ AnyMessage = TypeVar("AnyMessage", bound=Message)
 READ_ON_THE_LOOP_BYTES = 1 << 14  # of a body
 # Of a request that has only its prompts to tokenize. Tokenizing this much takes about a millisecond.
 _ADMITTED_ON_THE_LOOP_BYTES, _ADMITTED_ON_THE_LOOP_ANSWERS = 1 << 11, 4
+_MOST_NAMED = 4096  # characters, which no real name or hash has
 
 
 class Outline(NamedTuple):
@@ -25,6 +26,8 @@ class Outline(NamedTuple):
     answers: int
     priority: int
     lane: Lane  # for its admission
+    model: str
+    model_id: str | None  # of the weights that began an answer that it resumes
 
     @classmethod
     def of(cls, admission: Admission, request: GenerateRequest, adapters: Sequence[str] | None) -> "Outline":
@@ -42,7 +45,9 @@ class Outline(NamedTuple):
             lane = lane_for(len(packed))
         else:
             lane = lane_for(len(packed), _ADMITTED_ON_THE_LOOP_BYTES)
-        return cls(packed, is_chat, max(request.n, 1), answers, request.priority, lane)
+        model_id = next(filter(None, (each.start.model_id[:_MOST_NAMED] for each in request.resume)), None)
+        n, model = max(request.n, 1), request.model[:_MOST_NAMED]
+        return cls(packed, is_chat, n, answers, request.priority, lane, model, model_id)
 
 
 def admit_packed(admission: Admission, packed: bytes, bounds: ModelLimits) -> list[Admitted]:

@@ -1,7 +1,8 @@
 """Whether the pool can serve, and what its targets can take."""
 
 import asyncio
-from collections.abc import Mapping
+import contextlib
+from collections.abc import AsyncIterator, Mapping
 
 from specpool.errors import AbandonedError, UnavailableError
 from specpool.gateway.admission import ModelLimits
@@ -19,37 +20,50 @@ class Readiness:
         """
         self._dispatcher = dispatcher
         self._awaited = awaited
-        self._last_targets: list[WorkerStatus] = []  # empty until the gateway has first been able to serve
+        self._has_opened = not awaited
+        self._last_targets: list[WorkerStatus] = []  # empty until the gateway has first had one in reach
         self._line = asyncio.Lock()  # requests that wait for the first target keep their order, and only one polls
 
     def obstacle(self) -> str | None:
         """Why a request cannot be served now, if it cannot."""
-        if mismatch := self._dispatcher.roster.mismatch:
-            return mismatch
-        if obstacle := self._dispatcher.obstacle():
+        if obstacle := self._dispatcher.roster.mismatch or self._dispatcher.obstacle():
             return obstacle
-        if not self._last_targets and any(
-            self._dispatcher.count(role) < count for role, count in self._awaited.items()
-        ):
-            return "workers are still starting"
         self._last_targets = self._targets() or self._last_targets  # on /readyz's thread, they may just have gone
+        if not self._has_opened and any(self._dispatcher.count(role) < count for role, count in self._awaited.items()):
+            return "workers are still starting"
+        self._has_opened = True
         return None
 
-    def refusal(self) -> str | None:
-        """Why a request is not even taken. Those that come during an outage wait for its end, as older ones do."""
+    def refusal(self, *, is_relayed: bool = False) -> str | None:
+        """Why a request is not even taken. Those that come during an outage wait for its end, as older ones do.
+        So do those from another pool's gateway, which come before this one is ready."""
         obstacle = self.obstacle()
-        if obstacle and self._has_opened() and not self._dispatcher.roster.mismatch:
+        if obstacle and (self._has_opened or is_relayed) and not self._dispatcher.roster.mismatch:
             return self._dispatcher.outage
         return obstacle
 
-    async def bounds(self) -> ModelLimits:
-        """Only a target can tell them, so this waits for the first."""
-        async with self._line:
-            while not (refusal := self.refusal()) and not self._last_targets:  # noqa: ASYNC110
-                await asyncio.sleep(_CHECK_S)
-        if refusal:
-            is_final = refusal == self._dispatcher.outage and self._has_opened()
+    def check(self, *, is_relayed: bool = False) -> None:
+        if refusal := self.refusal(is_relayed=is_relayed):
+            is_final = refusal == self._dispatcher.outage and self._has_opened
             raise AbandonedError(refusal) if is_final else UnavailableError(refusal)
+
+    @contextlib.asynccontextmanager
+    async def patience(self) -> AsyncIterator[None]:
+        """For one request's wait for a target."""
+        try:
+            async with asyncio.timeout(outage_s := self._dispatcher.outage_s):
+                yield
+        except TimeoutError:
+            raise AbandonedError(f"gave up after {outage_s:g} s: {self.obstacle() or 'no target stays'}") from None
+
+    async def bounds(self, *, is_relayed: bool = False) -> ModelLimits:
+        """Only a target can tell them, so this waits for the first."""
+        self.check(is_relayed=is_relayed)
+        if not self._last_targets:
+            async with self.patience(), self._line:
+                while not self._last_targets:
+                    await asyncio.sleep(_CHECK_S)
+                    self.check(is_relayed=is_relayed)
         targets = self._last_targets
         sizes = min(each.max_model_len for each in targets), min(each.vocab_size for each in targets)
         return ModelLimits(*sizes, self.adapters() or ())
@@ -65,9 +79,6 @@ class Readiness:
 
     def emulated_slowdown(self) -> float:
         return max((target.emulated_slowdown for target in self._targets()), default=0)
-
-    def _has_opened(self) -> bool:
-        return bool(self._last_targets) or not self._awaited
 
     def _targets(self) -> list[WorkerStatus]:
         return [worker for worker in self._dispatcher.workers if worker.role == "target"]

@@ -30,17 +30,24 @@ class Roster:
     ) -> None:
         self.workers: list[Record] = []  # in a large pool, only a sample and its own targets
         self.counts = Counter[str]()  # of the pool's members, by role
+        self.remote_drafts = 0
         self._secret_id = secret_id
         self._credentials = credentials
         self._tokenizer = tokenizer
         self._expected = expected
         self._mismatches: dict[str, str | None] = {}  # by worker
+        self._useless_targets = 0
         self._channels: dict[str, grpc.aio.Channel] = {}
 
     @property
     def mismatch(self) -> str | None:
         """Why the live targets' answers are not this gateway's to give, if they are not."""
         return next(filter(None, self._mismatches.values()), None)
+
+    @property
+    def staying_targets(self) -> int:
+        """Of the whole pool's, those that are not known to be leaving, or of no use to this gateway."""
+        return 0 if self.mismatch else max(self.counts["target"] - self._useless_targets, 0)
 
     def update(self, page: Page[Record], dialed: Container[str]) -> list[Record]:
         """Returns the targets on the page that can be used."""
@@ -53,6 +60,11 @@ class Roster:
             each.status.id: known[each.status.id] if each.status.id in known else self._examine(each)
             for each in workers
         }
+        self.remote_drafts = page.counts["draft"]
+        targets = (each for each in workers if each.status.role == "target")
+        self._useless_targets = sum(
+            not each.is_staying or each.identity.secret_id != self._secret_id for each in targets
+        )
         ours = (each for each in page.samples["target"] if each.identity.secret_id == self._secret_id)
         return [each for each in ours if not self._mismatches[each.status.id]]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import math
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -16,11 +17,13 @@ from specpool.errors import (
     RequestCancelledError,
     SpecpoolError,
 )
+from specpool.gateway.access import Tenant
 from specpool.gateway.admission import Admission, ModelLimits
 from specpool.gateway.context import CHAT, COMPLETION, RequestContext
 from specpool.gateway.frontend import Frontend
 from specpool.gateway.offload import lane_for
 from specpool.gateway.outline import READ_ON_THE_LOOP_BYTES, Outline, unpack
+from specpool.gateway.relay import MODEL_KEY, Sender
 from specpool.rpc import Context, errors_as_status
 from specpool.v1 import gateway_pb2 as wire
 
@@ -30,8 +33,10 @@ _DEADLINE_SLACK_S, _DEADLINE_SLACK_SHARE = 0.1, 0.04
 
 
 class GatewayService:
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, *, is_relayed: bool = False) -> None:
+        """`is_relayed` on the port where other pools' gateways call."""
         self._frontend = frontend
+        self._is_relayed = is_relayed
 
     def add_to(self, server: grpc.aio.Server) -> None:
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -45,15 +50,16 @@ class GatewayService:
 
     async def _generate(self, raw: bytes, context: Context) -> None:
         frontend = self._frontend
-        async with self._serving(_likely_operation(raw), raw, context) as request_context:
+        tenant, most_tokens = Sender.of(_headers(context)) if self._is_relayed else (None, None)
+        async with self._serving(_likely_operation(raw), raw, context, tenant) as request_context:
             lane = lane_for(len(raw), READ_ON_THE_LOOP_BYTES)
-            outline = await frontend.offload.run(lane, _outline, raw, frontend.readiness.adapters())
+            outline = await frontend.offload.run(lane, _outline, raw, frontend.further_models())
             if outline.is_chat:
-                request_context.rename(CHAT)
+                request_context.operation = CHAT
             request_context.is_streamed = True
-            answers = await frontend.admit(request_context, outline)
-            await context.send_initial_metadata(((REQUEST_ID_KEY, request_context.request_id),))
-            async with contextlib.aclosing(frontend.streamer.rounds(request_context, answers)) as rounds:
+            async with frontend.answers(request_context, outline, most_tokens, is_relayed=self._is_relayed) as rounds:
+                model = [(MODEL_KEY, json.dumps(request_context.model))] if self._is_relayed else []
+                await context.send_initial_metadata(((REQUEST_ID_KEY, request_context.request_id), *model))
                 async for waiting in rounds:
                     for opening, response in waiting:
                         await context.write(opening + response.SerializeToString())
@@ -73,12 +79,14 @@ class GatewayService:
         return (await self._frontend.status()).SerializeToString()
 
     @contextlib.asynccontextmanager
-    async def _serving(self, operation: str, raw: bytes, context: Context) -> AsyncIterator[RequestContext]:
+    async def _serving(
+        self, operation: str, raw: bytes, context: Context, tenant: Tenant | None = None
+    ) -> AsyncIterator[RequestContext]:
         headers, request_context = _headers(context), None
         async with errors_as_status(context):
             try:
                 with (
-                    self._frontend.open_context(operation, headers, len(raw)) as request_context,
+                    self._frontend.open_context(operation, headers, len(raw), tenant) as request_context,
                     _telling_why_it_ended(request_context, context.time_remaining()),
                 ):
                     yield request_context

@@ -22,13 +22,15 @@ from specpool.gateway.http.origins import Origins
 from specpool.gateway.http.routes import build_app
 from specpool.gateway.offload import Offload
 from specpool.gateway.readiness import Readiness
+from specpool.gateway.relay import Relay
 from specpool.gateway.roster import Roster
 from specpool.gateway.rpc import GatewayService
+from specpool.gateway.siblings import Siblings
 from specpool.gateway.tls import Tls
 from specpool.host.credentials import PoolCredentials
 from specpool.host.ports import join_address, listen
 from specpool.models.fingerprint import ExpectedModel
-from specpool.rpc import RpcServer
+from specpool.rpc import RpcServer, needing
 from specpool.telemetry.endpoint import Endpoint
 from specpool.telemetry.pulse import Pulse
 
@@ -47,6 +49,8 @@ class GatewaySettings:
     host: str
     http_port: int
     grpc_port: int
+    stream_port: int  # these two are for a pool with a service
+    advertised_host: str
     terms: Terms
     keys: Keys
     origins: Origins
@@ -80,10 +84,18 @@ class GatewayServer:
         credentials = PoolCredentials(settings.secret)
         pool = RequestPool(settings.pool, Member(f"gateway-{secrets.token_hex(4)}", "gateway", identity))
         roster = Roster(identity.secret_id, credentials, offload.admission.tokenizer, settings.model)
-        self._dispatcher = Dispatcher(pool, credentials, roster, settings.outage_s)
-        self._readiness = Readiness(self._dispatcher, settings.awaited)
-        self._frontend = Frontend(self._dispatcher, offload, self._readiness, settings.keys, settings.terms, tracer)
-        GatewayService(self._frontend).add_to(self._rpc.server)
+        self._dispatcher = Dispatcher(pool, credentials, roster, settings.outage_s, may_idle=not settings.awaited)
+        self._readiness = readiness = Readiness(self._dispatcher, settings.awaited)
+        self._servers, self._siblings = [self._rpc], None
+        if settings.pool.service:
+            self._servers.append(relayed := _relay_server(settings, credentials))
+            address, names = join_address(settings.advertised_host, relayed.port), offload.admission.names
+            self._siblings = Siblings(pool, self._dispatcher, readiness, Relay(credentials), address, names)
+        self._frontend = Frontend(
+            self._dispatcher, offload, readiness, self._siblings, settings.keys, settings.terms, tracer
+        )
+        for each in self._servers:
+            GatewayService(self._frontend, is_relayed=each is not self._rpc).add_to(each.server)
         self._connections = Connections(settings.connection_age_s)
         app = build_app(self._frontend, self._endpoint, self._connections, settings.origins, settings.sse_keep_alive_s)
         # Cancelling a handler when its client hangs up is what cancels the request.
@@ -96,12 +108,14 @@ class GatewayServer:
         """Runs until SIGINT, or until it has drained after SIGTERM."""
         host, tls = self._settings.host, self._settings.tls
         tasks = [asyncio.create_task(self._dispatcher.run()), asyncio.create_task(self._frontend.offload.watch())]
+        tasks += [asyncio.create_task(self._siblings.run())] if self._siblings else []
         await self._http.setup()
         try:
             await web.SockSite(
                 self._http, self._http_socket, ssl_context=tls.for_http if tls else None, backlog=_BACKLOG
             ).start()
-            await self._rpc.start()
+            for server in self._servers:
+                await server.start()
             ports = (self._http_socket.getsockname()[1], self._rpc.port)
             logger.info(
                 "listening on %s://%s and, for gRPC, %s",
@@ -116,7 +130,7 @@ class GatewayServer:
             await asyncio.wait(tasks)
             await self._dispatcher.leave()
             await asyncio.wait([self._close()], timeout=_LAST_WORDS_S)
-            await self._rpc.stop()
+            await asyncio.gather(*(server.stop() for server in self._servers))
         for task in tasks:
             if not task.cancelled():
                 task.result()
@@ -134,12 +148,16 @@ class GatewayServer:
 
     def _obstacle(self) -> str | None:
         """Why it is unready. /readyz, /health and gRPC's health all go by this."""
-        return "draining" if self._connections.draining else self._readiness.refusal()
+        if self._connections.draining:
+            return "draining"
+        return self._readiness.refusal() or (self._siblings.holdup if self._siblings else None)
 
     async def _drain(self) -> None:
         """Load balancers learn of the end late, so new requests are taken for a while yet."""
         logger.info("draining, with %d requests", sum(self._dispatcher.counts()))
         self._connections.draining = True
+        if self._siblings:
+            self._siblings.is_draining = True
         await asyncio.sleep(self._settings.drain_delay_s)
         await asyncio.shield(self._close())
 
@@ -147,8 +165,14 @@ class GatewayServer:
         """Stops listening. The future is done when every call has ended."""
         if not self._closing:
             grace_s = self._settings.drain_timeout_s + _LAST_WORDS_S
-            self._closing = asyncio.gather(self._rpc.stop(grace_s), self._http.cleanup(), return_exceptions=True)
+            stops = (server.stop(grace_s) for server in self._servers)
+            self._closing = asyncio.gather(*stops, self._http.cleanup(), return_exceptions=True)
         return self._closing
+
+
+def _relay_server(settings: GatewaySettings, credentials: PoolCredentials) -> RpcServer:
+    place, guard = (settings.host, settings.stream_port), needing(settings.secret)
+    return RpcServer(*place, ["Gateway"], authorize=guard, tls=credentials.for_server, flag="--stream-port")
 
 
 async def serve_gateway(offload: Offload, settings: GatewaySettings, tracer: Tracer | None) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 
 from specpool.gateway.admission import Admission, Admitted
@@ -20,6 +20,9 @@ from specpool.v1.pool_pb2 import Commit, RequestSpec
 # A response, after its *opening*: the echo and the Start that an answer's first one may have. These can be large, so
 # they stay serialized. Protobuf reads two messages that are joined as one.
 Round = tuple[bytes, GenerateResponse]
+# Each item has the rounds that are waiting, so that they can go out in one write. A round counts as read once it is
+# taken from there.
+Rounds = AsyncIterator[Iterator[Round]]
 
 _SPELT_ON_THE_LOOP = 256  # logprobs
 
@@ -41,8 +44,7 @@ class Streamer:
         self._metrics = metrics
 
     async def rounds(self, context: RequestContext, answers: Sequence[Going]) -> AsyncGenerator[Iterator[Round]]:
-        """Each item has the rounds that are waiting, so that they can go out in one write. A round counts as read once
-        it is taken from there. Closing the generator cancels the answers."""
+        """Closing the generator cancels the answers."""
         if any(own.admitted.echo.offsets for own in answers):
             await self._score(context, answers)
         inbox, going, pace = Inbox(), dict[Subscription, Going](), Pace()

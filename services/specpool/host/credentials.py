@@ -44,9 +44,9 @@ class PoolCredentials:
     def for_server(self) -> grpc.ServerCredentials:
         return grpc.ssl_server_credentials([self.own], self.root, require_client_auth=True)
 
-    def channel(self, address: str) -> grpc.aio.Channel:
-        """Opens one to a member's stream address. Calls on it need `metadata`."""
-        return grpc.aio.secure_channel(address, self.for_client, OPTIONS)
+    def channel(self, address: str, options: tuple[tuple[str, int], ...] = ()) -> grpc.aio.Channel:
+        """To a member's stream address. Calls on it need `metadata`."""
+        return grpc.aio.secure_channel(address, self.for_client, (*OPTIONS, *options))
 
 
 def _certificate(

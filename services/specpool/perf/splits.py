@@ -41,6 +41,10 @@ class Budget:
         within = all(b.least <= count <= b.most for count, b in zip(split, (self.drafts, self.targets), strict=True))
         return within and self.cost(split) <= self.devices
 
+    def within(self, devices: float) -> "Budget":
+        """No larger than that, but for the minimums."""
+        return replace(self, devices=min(self.devices, max(devices, self.cost(self.smallest))))
+
     def most_drafts(self, targets: int) -> int:
         return self.drafts.fitting(self.devices - targets * self.targets.weight)
 

@@ -815,7 +815,7 @@ class PoolStatus(_message.Message):
     requests: _builtins.int
     """Through every gateway, running or not."""
     waiting_requests: _builtins.int
-    """Those that no target has taken yet."""
+    """Those that no target has taken yet, such as all in a pool that has scaled to zero."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.WorkerStatus]: ...
     @_builtins.property

@@ -34,7 +34,7 @@ class GatewayStub(object):
     specpool-final          present if resuming the answers through another gateway would not help
     specpool-code           OpenAI's code for the error, if it has one, such as context_length_exceeded
     specpool-param          the parameter at fault, if there is one
-    grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again
+    grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again. -1 is never
     """
 
     def __init__(self, channel):
@@ -74,7 +74,7 @@ class GatewayServicer(object):
     specpool-final          present if resuming the answers through another gateway would not help
     specpool-code           OpenAI's code for the error, if it has one, such as context_length_exceeded
     specpool-param          the parameter at fault, if there is one
-    grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again
+    grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again. -1 is never
     """
 
     def Generate(self, request, context):
@@ -142,7 +142,7 @@ class Gateway(object):
     specpool-final          present if resuming the answers through another gateway would not help
     specpool-code           OpenAI's code for the error, if it has one, such as context_length_exceeded
     specpool-param          the parameter at fault, if there is one
-    grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again
+    grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again. -1 is never
     """
 
     @staticmethod

@@ -35,7 +35,7 @@ class GatewayStub:
       specpool-final          present if resuming the answers through another gateway would not help
       specpool-code           OpenAI's code for the error, if it has one, such as context_length_exceeded
       specpool-param          the parameter at fault, if there is one
-      grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again
+      grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again. -1 is never
     """
 
     @_typing.overload
@@ -58,7 +58,7 @@ class GatewayAsyncStub(GatewayStub):
       specpool-final          present if resuming the answers through another gateway would not help
       specpool-code           OpenAI's code for the error, if it has one, such as context_length_exceeded
       specpool-param          the parameter at fault, if there is one
-      grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again
+      grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again. -1 is never
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -77,7 +77,7 @@ class GatewayServicer(metaclass=_abc_1.ABCMeta):
       specpool-final          present if resuming the answers through another gateway would not help
       specpool-code           OpenAI's code for the error, if it has one, such as context_length_exceeded
       specpool-param          the parameter at fault, if there is one
-      grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again
+      grpc-retry-pushback-ms  with RESOURCE_EXHAUSTED: how long to wait before sending it again. -1 is never
     """
 
     @_abc_1.abstractmethod

@@ -1,6 +1,7 @@
 """A worker process: puts a role's core, its runner and its servers together, and drains on SIGTERM."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from specpool.core.learning.draft import LearningDraftCore
 from specpool.core.learning.target import TeachingTargetCore
 from specpool.core.target import TargetCore
 from specpool.core.worker import WorkerCore, WorkerSettings
-from specpool.errors import SpecpoolError
+from specpool.errors import SpecpoolError, UnavailableError
 from specpool.host.credentials import PoolCredentials
 from specpool.host.ports import join_address
 from specpool.kv_transfer.copier import Copier
@@ -39,6 +40,7 @@ from specpool.worker.device_turn import DeviceTurn
 from specpool.worker.learning.learner import Learner
 from specpool.worker.learning.trainer import TrainerProcess
 from specpool.worker.metrics import WorkerMetrics
+from specpool.worker.rollout import Rollout
 from specpool.worker.service import WorkerService
 from specpool.worker.setup import Engine
 from specpool.worker.shell import WorkerFailedError, WorkerShell
@@ -113,6 +115,7 @@ class WorkerServer:
 
         identity = Identity(secret_id(site.secret, site.pool.name), fingerprint)
         pool = RequestPool(site.pool, Member(status.id, status.role, identity, status.model_id, core.partner))
+        self._pool, self._rollout = pool, Rollout(pool) if site.pool.service and not core.partner else None
         turn = DeviceTurn(f"{site.pool.name}/{settings.device}") if settings.takes_turns else None
         self._shell = shell = WorkerShell(core, runner, pool, credentials, engine.grammars, turn, self._model_thread)
         self._metrics.follow(core, lambda: shell.complaint)
@@ -145,6 +148,7 @@ class WorkerServer:
         for learner in learners:  # so that the first request has the promoted version
             await learner.catch_up()
         shells = [await server._start() for server in servers] + [asyncio.create_task(each.run()) for each in learners]
+        turn = [asyncio.create_task(self._rollout.await_turn())] if self._rollout else []
         try:
             for local_draft in local_drafts:
                 await local_draft._rpc.set_serving(True)
@@ -152,9 +156,9 @@ class WorkerServer:
                 lambda: not self._obstacle(), shells, self._drain, self._site.drain_timeout_s
             )
         finally:
-            for shell in shells:
-                shell.cancel()
-            await asyncio.wait(shells)
+            for task in shells + turn:
+                task.cancel()
+            await asyncio.wait(shells + turn)
             errors = [error for shell in shells if not shell.cancelled() and (error := shell.exception())]
             if errors and not isinstance(errors[0], SpecpoolError):
                 # A request may have caused this, and its gateway counts only a stream that breaks.
@@ -179,15 +183,22 @@ class WorkerServer:
 
     def _obstacle(self) -> str | None:
         """Losing Redis is none: streams go on without it, and a disruption budget protects only pods that are ready."""
-        if self._shell.core.status.draining:
+        if self._shell.core.status.leaving:
             return "draining"
-        return self._pulse.stall() or (None if self._shell.has_joined else "not in the pool yet: Redis is out of reach")
+        if not self._shell.has_joined:
+            return "not in the pool yet: Redis is out of reach"
+        return self._pulse.stall() or (self._rollout.holdup if self._rollout else None)
 
     async def _drain(self) -> None:
         """Its requests move to peers that have room. The rest are finished here."""
         core, sender = self._shell.core, self._shell.copier.sender
         status, pace = core.status, pace_of(core.status)
         logger.info("draining, with %d requests", core.snapshot().active_requests)
+        status.leaving = True
+        if self._rollout and status.role == "target" and not self._shell.complaint:
+            with contextlib.suppress(UnavailableError):
+                await self._pool.renew(core.snapshot(), core.cost)  # first, so that of two that leave, one stays on
+                await self._rollout.await_last_requests()
         self._shell.post(core.drain)
         rounds, used_s, held_s = status.rounds, time.monotonic(), -_LAST_PULL_S * pace
         while not self._pulse.stall():

@@ -145,15 +145,14 @@ class _Routes:
         frontend = self._frontend
         with self._context(request, operation) as context:
             raw = await self._read(request)
-            lane, adapters = lane_for(len(raw), READ_ON_THE_LOOP_BYTES), frontend.readiness.adapters()
+            lane, adapters = lane_for(len(raw), READ_ON_THE_LOOP_BYTES), frontend.further_models()
             outline, delivery = await frontend.offload.run(lane, jobs.read_generation, kind, raw, adapters)
             context.is_streamed = delivery.is_streamed
             async with _deadline(delivery.timeout_s, DeadlineExceededError, "the answer did not end within timeout_s"):
                 if delivery.is_streamed:
                     return await self._stream(request, outline, delivery)
-                answers = await frontend.admit(context, outline, delivery.most_tokens)
-                writer = delivery.writer(context.id, context.model)
-                async with contextlib.aclosing(frontend.streamer.rounds(context, answers)) as rounds:
+                async with frontend.answers(context, outline, delivery.most_tokens) as rounds:
+                    writer = delivery.writer(context.id, context.model)
                     responses, size_bytes = defaultdict(list), 0
                     async for waiting in rounds:
                         for opening, response in waiting:
@@ -169,9 +168,8 @@ class _Routes:
         frontend, context, unsent = self._frontend, request[CONTEXT], ""
         request[WRITER] = delivery.writer(context.id, context.model)  # for a failure before it is admitted
         with EventStream(request, self._keep_alive_s) as stream:
-            answers = await frontend.admit(context, outline, delivery.most_tokens)
-            writer = request[WRITER] = delivery.writer(context.id, context.model)  # which may now name an adapter
-            async with contextlib.aclosing(frontend.streamer.rounds(context, answers)) as rounds:
+            async with frontend.answers(context, outline, delivery.most_tokens) as rounds:
+                writer = request[WRITER] = delivery.writer(context.id, context.model)  # which may now name an adapter
                 async for waiting in rounds:
                     for echo, response in waiting:
                         if not echo:

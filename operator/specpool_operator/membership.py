@@ -1,0 +1,51 @@
+"""An autoscaler as a member of a shared budget: what it claims, and what it runs on less than its goal."""
+
+from collections import deque
+from dataclasses import replace
+
+from specpool.perf.capacity import Split
+from specpool.perf.splits import Budget, Plan
+from specpool_operator.decision import Goal
+from specpool_operator.estimates import Estimates
+from specpool_operator.meter import Reading
+from specpool_operator.pods import Pools
+from specpool_operator.settings import Policy
+from specpool_operator.shares import Claim
+
+
+class Membership:
+    def __init__(self, estimates: Estimates) -> None:
+        self._estimates = estimates
+        self._needs: deque[tuple[float, float]] = deque()  # when, and in devices
+        self._made_do: tuple[Split, float, Split] | None = None  # for this goal, on so many devices
+
+    def claim(self, now_s: float, policy: Policy, pools: Pools, goal: Goal, probe: Split | None) -> Claim:
+        """Devices that no plan has needed for the time that it takes to ask for one are up for others to take."""
+        budget, needs = policy.budget, self._needs
+        held, wants, step = budget.cost(pools.ungated), budget.cost(goal.split), budget.targets.weight
+        if not policy.acts:
+            return Claim("", held, held, held, held, step)
+        least = budget.cost(budget.smallest) if goal.split.targets else wants
+        needs.append((now_s, budget.cost(goal.needed) if goal.needed else needs[-1][1] if needs else wants))
+        while needs[0][0] < now_s - policy.scale_up_s:
+            needs.popleft()
+        needed = max(min(max(devices for _, devices in needs), wants), least)
+        return Claim("", held, least, needed, max(wants, budget.cost(probe or goal.split)), step)
+
+    def make_do(self, policy: Policy, pools: Pools, reading: Reading | None, goal: Goal, usable: Budget) -> Goal:
+        """For a goal that `usable` does not cover. The answer stands until either changes, so that it cannot flap."""
+        if reading and (self._made_do is None or self._made_do[:2] != (goal.split, usable.devices)):
+            self._made_do = goal.split, usable.devices, self._plan(policy, reading, usable, pools.replicas).split
+        split = usable.nearest(self._made_do[2] if self._made_do else goal.split)
+        drafts, targets = (
+            replace(each, least=n, most=n) for each, n in zip((usable.drafts, usable.targets), split, strict=True)
+        )
+        plan = reading and self._plan(policy, reading, Budget(usable.devices, drafts, targets), split)
+        reason = f"{split} is the best within its share, {usable.devices:g} devices; {goal.reason}"
+        return replace(goal, reason=reason, split=split, plan=plan)
+
+    def has_enough(self) -> None:
+        self._made_do = None
+
+    def _plan(self, policy: Policy, reading: Reading, budget: Budget, current: Split) -> Plan:
+        return self._estimates.planner(reading, replace(policy, budget=budget)).plan(current)

@@ -1,0 +1,61 @@
+"""A GPUBudget. Its status is a ledger that its members' operators all write, each only if nobody has since its read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields, replace
+from datetime import datetime
+
+from specpool_operator.conditions import Condition, conditions_of
+from specpool_operator.deployments import live_pods
+from specpool_operator.kube import Json, Kube
+from specpool_operator.shares import Claim, allowance, room, shares
+
+
+class SharedBudget:
+    """As it was when it was read."""
+
+    def __init__(self, kube: Kube, name: str) -> None:
+        self._kube = kube
+        self._object = kube.budget(name)
+        self._devices: float = self._object["spec"]["devices"]
+        entries = self._object.get("status", {}).get("members", [])
+        self._selectors: dict[str, Sequence[str]] = {each["name"]: each["selectors"] for each in entries}
+        # Listed after the budget was read, or a member that had just joined would seem to have left.
+        budgets = {each["metadata"]["name"]: each["spec"].get("sharedBudget") for each in kube.autoscalers()}
+        self._claims: dict[str, Claim] = {}
+        for claim in map(_claim, entries):
+            if budgets.get(claim.name) == name:
+                self._claims[claim.name] = claim
+            elif claim.name not in budgets and any(live_pods(kube, each) for each in self._selectors[claim.name]):
+                self._claims[claim.name] = Claim(claim.name, claim.held)  # it has been deleted, and its pods not yet
+
+    def allowance(self, own: Claim) -> float:
+        return allowance(self._devices, self._with(own), own.name)
+
+    def room(self, own: Claim) -> float:
+        return room(self._devices, self._with(own), own.name)
+
+    def record(self, own: Claim, selectors: Sequence[str], now: datetime) -> None:
+        """Raises if the budget has changed since it was read, and then no gate may be lifted."""
+        claims, selecting = self._with(own), self._selectors | {own.name: list(selectors)}
+        given, held = shares(self._devices, claims), round(sum(claim.held for claim in claims), 6)
+        members = [asdict(each) | {"share": given[each.name], "selectors": selecting[each.name]} for each in claims]
+        conditions = conditions_of(self._object, {"Ready": self._readiness(claims, given, held)}, now)
+        status = {"held": held, "members": members, "conditions": conditions}
+        if status != self._object.get("status"):
+            self._kube.write_status(self._object, status)
+
+    def _with(self, own: Claim) -> list[Claim]:
+        """Nobody gains from asking for more than there is."""
+        capped = replace(own, needs=min(own.needs, self._devices), wants=min(own.wants, self._devices))
+        return sorted((self._claims | {own.name: capped}).values(), key=lambda claim: claim.name)
+
+    def _readiness(self, claims: Sequence[Claim], given: Mapping[str, float], held: float) -> Condition:
+        if short := [claim.name for claim in claims if given[claim.name] < claim.least]:
+            return Condition(False, "Oversubscribed", f"there is no room for the minimums of {', '.join(short)}")
+        parts = ", ".join(f"{name} {share:g}" for name, share in given.items())
+        message = f"{held:g} of {self._devices:g} devices are held; the shares are {parts}"
+        return Condition(held <= self._devices, "WithinBudget" if held <= self._devices else "Shrinking", message)
+
+
+def _claim(entry: Json) -> Claim:
+    return Claim(**{each.name: entry[each.name] for each in fields(Claim)})
