@@ -36,6 +36,10 @@ BENCHMARKS = {
         "batch": "`run-batch` against the saturated server, and its memory along 100,000 lines",
     },
     "fault_injection": {"simulated-faults": "a million simulated requests through 10,000 faults"},
+    "production": {
+        "rollouts": "time to first token through an upgrade, a new model and lost devices, on a real cluster",
+        "sharing": "two models on one budget as their loads cross, beside a fixed split, on a real cluster",
+    },
     "planning": {
         "splits": "the planner's split of devices against all others",
         "layouts": "the chosen layout against pooled, co-located and plain",

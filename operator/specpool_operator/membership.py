@@ -40,7 +40,7 @@ class Membership:
         drafts, targets = (
             replace(each, least=n, most=n) for each, n in zip((usable.drafts, usable.targets), split, strict=True)
         )
-        plan = reading and self._plan(policy, reading, Budget(usable.devices, drafts, targets), split)
+        plan = self._plan(policy, reading, Budget(usable.devices, drafts, targets), split) if reading else None
         reason = f"{split} is the best within its share, {usable.devices:g} devices; {goal.reason}"
         return replace(goal, reason=reason, split=split, plan=plan)
 

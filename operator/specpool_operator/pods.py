@@ -67,7 +67,8 @@ class Pool:
     def is_stuck(self, timeout_s: float) -> bool:
         """Whether it has a rollout that will not end by itself."""
         unready = [pod for pod in self.pods if not (pod.ready or pod.terminating)]
-        is_failing = all(pod.crashing or (pod.is_pending and pod.age_s > timeout_s) for pod in unready)
+        is_last_word = not any(pod.terminating for pod in self.pods)  # or a device is about to be free
+        is_failing = all(pod.crashing or (pod.is_pending and pod.age_s > timeout_s and is_last_word) for pod in unready)
         return self.rolling and (self.is_overdue or self.refused_s > timeout_s or (bool(unready) and is_failing))
 
     def least_busy(self, count: int, work: Mapping[str, tuple[int, float]]) -> list[str]:

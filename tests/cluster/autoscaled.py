@@ -43,14 +43,6 @@ class Pool(Release):
         selector = f"--selector=app.kubernetes.io/instance={self.name}"
         self.cluster.kubectl("annotate", "pods", selector, "--overwrite", f"refreshed={time.time()}", check=False)
 
-    def status(self):
-        resource = self.cluster.get("speculativeautoscaler", self.fullname)
-        assert resource["status"]["observedGeneration"] == resource["metadata"]["generation"]
-        return resource["status"]
-
-    def condition(self, kind):
-        return next(each for each in self.status()["conditions"] if each["type"] == kind)
-
     def split(self):
         """Once the pods are as the operator wants them."""
         status = self.status()

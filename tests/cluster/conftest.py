@@ -1,49 +1,14 @@
-import contextlib
-import json
-import os
-import secrets
-
 import pytest
 
 from cluster.autoscaled import Pool
-from cluster.kube import CHART, Cluster, Load, eventually
-from cluster.lab import images, programs
-from cluster.lab.node import Node, missing_requirement
-from support.programs import conda
-
-ELSEWHERE = (
-    "Or name a cluster of yours, and an image that it can pull: make test-cluster CONTEXT=NAME IMAGE=REPOSITORY:TAG"
-)
-GPUS = 4  # that the private cluster's node claims to have
+from cluster.kube import Load
+from cluster.namespace import new_namespace
 
 
 @pytest.fixture(scope="session")
 def cluster():
-    """A new namespace at the restricted level, with a client pod. Both go at the end; the CRD stays."""
-    namespace = f"specpool-test-{secrets.token_hex(3)}"
-    with contextlib.ExitStack() as stack:
-        if context := os.environ.get("SPECPOOL_TEST_CONTEXT"):
-            if ":" not in (image := os.environ.get("SPECPOOL_TEST_IMAGE", "")):
-                pytest.fail("with CONTEXT, set IMAGE to REPOSITORY:TAG, built from this Dockerfile", pytrace=False)
-            cluster = Cluster(namespace, image, context=context)
-        elif missing := missing_requirement():
-            pytest.fail(f"a private cluster needs {missing}. {ELSEWHERE}", pytrace=False)
-        else:
-            cluster = Cluster(namespace, images.IMAGE, node=Node(stack, conda(*programs.CLIENTS)))
-            capacity = json.dumps({"status": {"capacity": {"nvidia.com/gpu": str(GPUS)}}})
-            cluster.kubectl("patch", "node", "node1", "--subresource=status", "--type=merge", f"--patch={capacity}")
-
-        cluster.kubectl("create", "namespace", namespace)
-        stack.callback(cluster.kubectl, "delete", "namespace", namespace, "--wait=false", check=False)
-        levels = (f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn"))
-        cluster.kubectl("label", "namespace", namespace, *levels)
-        cluster.kubectl("apply", "--server-side", "--force-conflicts", f"--filename={CHART / 'crds'}")
-        eventually(lambda: cluster.get("serviceaccount", "default"))
-        # Kubernetes gives every pod variables such as REDIS_PORT and SPECPOOL_PORT for these.
-        for name in ("redis", "specpool"):
-            cluster.apply("Service", name, spec={"ports": [{"port": 1}]})
-        cluster.start_pod("client", ["sleep", "infinity"])
-        yield cluster
+    with new_namespace() as own:
+        yield own
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,12 @@
 """kubectl and Helm, in one namespace of any cluster."""
 
 import base64
+import contextlib
 import functools
 import json
 import os
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -39,10 +41,10 @@ class Cluster:
         self.namespace, self.image, self.node = namespace, image, node
         self._context = context
         self._programs = {4: conda(*programs.CLIENTS), 3: conda(*HELM_3)}
+        self._kubectl = [self._programs[4] / "kubectl", *([f"--context={context}"] if context else [])]
 
     def kubectl(self, *words, check=True, input=None):
-        context = [f"--context={self._context}"] if self._context else []
-        return self._run([self._programs[4] / "kubectl", *context], words, check, input)
+        return self._run(self._kubectl, words, check, input)
 
     def helm(self, version, *words, check=True, values=None):
         context = [f"--kube-context={self._context}"] if self._context else []
@@ -55,6 +57,38 @@ class Cluster:
     def apply(self, kind, name, *, api="v1", check=True, flags=(), **fields):
         manifest = {"apiVersion": api, "kind": kind, "metadata": {"name": name}, **fields}
         return self.kubectl("apply", "--filename=-", *flags, check=check, input=json.dumps(manifest))
+
+    def set_capacity(self, resource, count):
+        """Has the private cluster's node claim so many."""
+        patch = json.dumps({"status": {kind: {resource: str(count)} for kind in ("capacity", "allocatable")}})
+        self.kubectl("patch", "node", "node1", "--subresource=status", "--type=merge", f"--patch={patch}")
+
+    def evict(self, pod):
+        """As a drain does. Returns whether its disruption budget has allowed it."""
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}})
+        path = f"--raw=/api/v1/namespaces/{self.namespace}/pods/{pod}/eviction"
+        result = self.kubectl("create", path, "--filename=-", input=eviction, check=False)
+        assert not result.returncode or "disruption budget" in result.stderr, result.stderr
+        return not result.returncode
+
+    @contextlib.contextmanager
+    def placed_pods(self, selector):
+        """Yields a list, which at the end has the number of these pods on a node, after every change to any."""
+        columns = '{.type} {.object.metadata.name} {.object.status.phase} {.object.spec.nodeName}{"\\n"}'
+        words = ("get", "pods", f"--selector={selector}", "--watch", "--output-watch-events", f"-o=jsonpath={columns}")
+        command, environment = self._command(self._kubectl, words)
+        counts, placed = [], set()
+        with tempfile.TemporaryFile("w+") as events, subprocess.Popen(command, env=environment, stdout=events) as watch:
+            try:
+                yield counts
+                assert watch.poll() is None, "the watch has ended early"
+            finally:
+                watch.terminate()
+            events.seek(0)
+            for kind, name, phase, *node in map(str.split, events):
+                is_placed = node and kind != "DELETED" and phase not in ("Succeeded", "Failed")
+                (placed.add if is_placed else placed.discard)(name)
+                counts.append(len(placed))
 
     def secret(self, name):
         return {key: base64.b64decode(value).decode() for key, value in self.get("secret", name)["data"].items()}
@@ -89,11 +123,14 @@ class Cluster:
         samples = (line.rpartition(" ") for line in text.splitlines() if not line.startswith("#"))
         return {name.partition("{")[0]: float(value) for name, _, value in samples}
 
-    def _run(self, program, words, check, input):
+    def _command(self, program, words):
         command = [*(self.node.enter if self.node else ()), *program, f"--namespace={self.namespace}", *words]
-        environment = os.environ | ({"KUBECONFIG": str(self.node.kubeconfig)} if self.node else {})
+        return list(map(str, command)), os.environ | ({"KUBECONFIG": str(self.node.kubeconfig)} if self.node else {})
+
+    def _run(self, program, words, check, input):
+        command, environment = self._command(program, words)
         options = {"input": input or "", "env": environment, "capture_output": True, "text": True, "timeout": 600}
-        result = subprocess.run(list(map(str, command)), **options)
+        result = subprocess.run(command, **options)
         assert not (check and result.returncode), f"{' '.join(map(str, words))[:200]}:\n{result.stdout}{result.stderr}"
         return result
 
@@ -152,6 +189,15 @@ class Release:
         connect = f"import socket; socket.create_connection(({self.fullname!r}, 8000), 5).close(); print('true')"
         eventually(lambda: self.cluster.python(connect))
         return self
+
+    def status(self):
+        """Of its autoscaler, once that has seen the latest edit."""
+        resource = self.cluster.get("speculativeautoscaler", self.fullname)
+        assert resource["status"]["observedGeneration"] == resource["metadata"]["generation"]
+        return resource["status"]
+
+    def condition(self, kind):
+        return next(each for each in self.status()["conditions"] if each["type"] == kind)
 
     def workers(self, role):
         flags = ("--json", f"--address={self.address}", f"--api-key={self.key}")

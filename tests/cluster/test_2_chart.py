@@ -172,7 +172,10 @@ def test_an_autoscaler_gets_its_defaults(cluster):
     [
         ({"draft": {"deployment": "t"}}, "different Deployments"),
         ({"target": {"deployment": "t", "minReplicas": 3, "maxReplicas": 2}}, "must not exceed"),
-        ({"target": {"deployment": "t", "minReplicas": 0}}, "minReplicas"),
+        ({"target": {"deployment": "t", "minReplicas": -1}}, "minReplicas"),
+        ({"target": {"deployment": "t", "minReplicas": 0, "costWeight": 99}}, "at least one target"),
+        ({"sharedBudget": "No such name"}, "spec.sharedBudget"),
+        ({"schedulingTimeout": "0s"}, "spec.schedulingTimeout"),
         ({"draft": {"deployment": "d", "minReplicas": 7, "costWeight": 0.5}}, "budget must cover"),
         ({"objectives": {"timePerToken": "0ms"}}, "longer than 0s"),
         ({"objectives": {"timePerToken": "fast"}}, "timePerToken"),

@@ -25,8 +25,7 @@ def test_an_upgrade_from_the_last_release_fails_and_changes_no_request(helm_vers
     name, has_two_targets = f"upgraded-{helm_version}", "target" in values
     chart, code = released_chart(tmp_path), released_code(cluster)
     if cluster.node:
-        capacity = json.dumps({"status": {"capacity": {GPU: "2"}}})
-        cluster.kubectl("patch", "node", "node1", "--subresource=status", "--type=merge", f"--patch={capacity}")
+        cluster.set_capacity(GPU, 2)
     gpu = {"gpu": {"count": 1 if cluster.node else 0, "resource": GPU}}
     # The changelog's step for a release without keys: callers have theirs before it is asked for.
     cluster.apply("Secret", f"{name}-specpool-api-keys", stringData={"default": "given-out-beforehand"})

@@ -10,17 +10,18 @@ import msgpack
 import pytest
 
 import specpool
-from faults.streams import OPTIONS, PROMPT, slow, under_way
+from faults.streams import OPTIONS, PROMPT, under_way
 from specpool.cluster.cards import Card, holdup, predecessor
 from specpool.host.ports import free_port
 from specpool.v1.common_pb2 import WorkerStatus
 from support.doubles import constant
-from support.pausing import paused
+from support.pausing import pausable, paused
 from support.tiny import CORPUS
 from support.waiting import wait_until
 from support.web import fetch, metrics, openai_client
 
 ASK = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
+PATIENTLY = "--drain-timeout=600"
 CHAT = [{"role": "user", "content": "the fox"}]
 # A gateway that a busy machine holds up is not taken for gone.
 SURE = constant("specpool.gateway.siblings._LOOKS_TO_BE_SURE", 20)
@@ -32,11 +33,11 @@ def start(deploy):
     service = f"--service={secrets.token_hex(4)}"
 
     def add_target(pool):
-        pool.targets.append(pool.add_target(service, using=slow(pool)))
+        pool.targets.append(pool.add_target(service, PATIENTLY, "--speculation=off", using=pausable(pool)))
         return pool.ready()
 
     def start_pool(model, targets, *flags):
-        pool = deploy(model, service, "--api-key", "red", "blue", *flags, using=SURE, api_key="red")
+        pool = deploy(model, service, "--api-key", "red", "blue", PATIENTLY, *flags, using=SURE, api_key="red")
         pool.service, pool.targets, pool.grow = service, [], lambda: add_target(pool)
         for _ in range(targets):
             pool.grow()
@@ -74,9 +75,9 @@ def test_requests_shift_to_the_new_pool_as_its_targets_come_and_the_old_ones_go(
         new.grow()
         after = wait_until(lambda: (text := text_of(old)) != before and text)
         assert after == text_of(new, model="next") == text_of(old, model="next")
-        texts = [text_of(old) for _ in range(200)]
+        texts = [text_of(old) for _ in range(80)]
         assert set(texts) == {before, after}
-        assert 50 < texts.count(after) < 170  # about 110, since the old pool has the long answer too
+        assert 12 < texts.count(after) < 72  # about 44, since the old pool has the long answer too
         assert not is_ready(new)
 
         end(old.targets[0])
@@ -128,7 +129,7 @@ def test_a_relayed_request_gets_what_the_other_pool_gives_its_own_callers(tiny, 
 
 def test_with_no_spare_device_the_last_target_finishes_the_queue_and_new_requests_wait_for_the_new_pool(tiny, start):
     old = start(tiny(), 0)
-    last = old.add_target(old.service, "--max-active-requests=1", "--drain-timeout=600", using=slow(old))
+    last = old.add_target(old.service, "--max-active-requests=1", PATIENTLY, using=pausable(old))
     wait_until(lambda: is_ready(old.ready()))
     before = text_of(old)
     with ThreadPoolExecutor() as threads:

@@ -184,8 +184,8 @@ class Dispatcher(Shell[GatewayCore]):
 
     async def _renew(self) -> None:
         """A pool's last target reads here whether any request may still come to it."""
-        me, has_target = self._pool.member, self.roster.staying_targets > 0
-        status = WorkerStatus(id=me.id, role=me.role, draining=not has_target)
+        me, all_are_leaving = self._pool.member, self.roster.counts["target"] > 0 and not self.roster.staying_targets
+        status = WorkerStatus(id=me.id, role=me.role, draining=all_are_leaving)
         status.queued_requests, status.active_requests = self.held_answers, self.entered_requests
         await self._pool.renew(status)
 

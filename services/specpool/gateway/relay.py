@@ -82,7 +82,8 @@ class Relay:
         """Enters once the other gateway has taken the request. Leaving cancels it."""
         link, sender = self._links[card.address], Sender(context.tenant, most_tokens)
         metadata = (*self._credentials.metadata, *context.trace.items(), (REQUEST_ID_KEY, context.request_id))
-        call: _Call = link.channel.unary_stream(_GENERATE)(packed, metadata=(*metadata, sender.entry()))
+        generate: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = link.channel.unary_stream(_GENERATE)
+        call = generate(packed, metadata=(*metadata, sender.entry()))
         link.calls += 1
         try:
             if model := entries_of(await call.initial_metadata()).get(MODEL_KEY):
