@@ -120,15 +120,13 @@ def test_a_new_model_takes_requests_as_its_targets_come_and_none_fails(releases,
 def test_a_wrong_edit_that_gets_past_the_dry_run_costs_one_pod_and_says_so(releases, load):
     red, _ = releases
     red.upgrade(
-        {
-            "autoscaler": {"target": {"minReplicas": 1}, "schedulingTimeout": "5s"},
-            "target": {"nodeSelector": {"no": "node"}},
-        }
+        {"autoscaler": {"target": {"minReplicas": 1}}},
+        "--set=autoscaler.schedulingTimeout=5s,target.nodeSelector.no=node",
     )
     eventually(lambda: readiness(red) == "RolloutStuck" and red.condition("Active")["status"] == "True")
     load.assert_unharmed()
     assert (len(serving(red)), red.deployment("target")["spec"]["replicas"]) == (DEVICES - 1, DEVICES)
-    red.upgrade({"autoscaler": {"schedulingTimeout": "5m"}, "target": {"nodeSelector": None}})
+    red.upgrade({})
     eventually(lambda: readiness(red) == "Serving" and len(serving(red)) == DEVICES)
 
 

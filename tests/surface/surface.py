@@ -25,9 +25,9 @@ _KEYWORDS = (*_SETS, *_FLOORS, *_CEILINGS, "required", "pattern", "default", "co
 
 def present():
     values = json.loads((ROOT / "helm/specpool/values.schema.json").read_text())
-    crd = yaml.safe_load((ROOT / "helm/specpool/crds/speculativeautoscalers.yaml").read_text())["spec"]
+    crds = [yaml.safe_load(path.read_text())["spec"] for path in sorted((ROOT / "helm/specpool/crds").iterdir())]
     facts = dict(_protos()) | dict(_flags()) | dict(_schema("values", values, values))
-    for version in (each for each in crd["versions"] if each["served"]):
+    for crd, version in ((crd, each) for crd in crds for each in crd["versions"] if each["served"]):
         facts |= _schema(
             f"crd {crd['names']['kind']}.{crd['group']}/{version['name']}", version["schema"]["openAPIV3Schema"], {}
         )
