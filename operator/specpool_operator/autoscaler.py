@@ -11,7 +11,7 @@ from specpool_operator.decision import Goal, ScalingDecision
 from specpool_operator.estimates import Estimates
 from specpool_operator.goals import Goals
 from specpool_operator.idleness import Idleness
-from specpool_operator.membership import Membership
+from specpool_operator.membership import Membership, claim_of
 from specpool_operator.meter import Meter, Reading
 from specpool_operator.pods import Pools, next_step
 from specpool_operator.probing import Prober
@@ -21,7 +21,7 @@ from specpool_operator.settings import Policy
 
 class Autoscaler:
     def __init__(self, goal: Split | None = None) -> None:
-        """`goal` is the split that an earlier leader was heading for."""
+        """`goal` is the split that an earlier leader wanted."""
         self._arrivals, self._estimates = Arrivals(), Estimates()
         self.prober = Prober(self._arrivals)
         self._goals = Goals(self._arrivals, self._estimates, self.prober)
@@ -47,10 +47,11 @@ class Autoscaler:
         usable = policy.budget.within(allowance)
 
         goal, reading = self._next_goal(now_s, elapsed_s, policy, pools, status, earlier, usable)
-        if usable.cost(goal.split) > usable.devices and goal.needed and usable.allows(goal.needed):
-            goal = replace(goal, split=goal.needed, reason=f"others need its spare devices; {goal.reason}")
-        self._goal = goal.split
-        claim = self._membership.claim(now_s, policy, pools, goal, self.prober.split)
+        needed = self._membership.needed(now_s, policy, goal)
+        if usable.cost(goal.split) > usable.devices and usable.allows(needed):
+            goal = replace(goal, split=needed, reason=f"others need its spare devices; {goal.reason}")
+        self._goal = wanted = goal.split
+        claim = claim_of(policy, pools, wanted, needed, self.prober.split)
         if usable.cost(goal.split) > usable.devices:
             goal = self._membership.make_do(policy, pools, reading, goal, usable)
         else:
@@ -63,7 +64,7 @@ class Autoscaler:
         reason = goal.reason + f"; {pools.loading} of the pods will not start" * self._arrivals.stuck
         reason += "; the cluster has had no room for more" * (policy.budget != asked)
         figures = goal.plan, reading, self._estimates.acceptance, goal.next_probe_s, self._unheard_s
-        return ScalingDecision(goal.state, reason, goal.split, replicas, claim, *figures)
+        return ScalingDecision(goal.state, reason, goal.split, wanted, replicas, claim, *figures)
 
     def _next_goal(
         self,
@@ -99,8 +100,9 @@ class Autoscaler:
         """A target that is loading gets to finish, or a caller who gives up sooner could never wake the pool."""
         known = None if isinstance(status, str) else status
         is_loading = any(not pod.ready for pod in pools.target.placed) and not self._arrivals.stuck
-        is_changing = is_loading or pools.target.rolling or pools.draft.rolling
-        idle_s = self._idleness.seconds(now_s, None if is_changing else known)
+        is_blind = bool(pools.target.ready) and not (known and known.ready)  # without Redis, it reports no request
+        is_unsure = is_blind or is_loading or pools.target.rolling or pools.draft.rolling
+        idle_s = self._idleness.seconds(now_s, None if is_unsure else known)
         is_idle = not (known and known.requests) if was_idle else idle_s > policy.scale_down_s
         return is_idle and policy.scales_to_zero
 

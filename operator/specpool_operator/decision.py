@@ -23,6 +23,7 @@ class ScalingDecision:
     state: str
     reason: str
     goal: Split
+    wanted: Split  # the goal, but for its share of a budget
     replicas: Split  # to set now
     claim: Claim  # on a shared budget
     plan: Plan | None = None

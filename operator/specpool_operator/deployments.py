@@ -12,6 +12,10 @@ _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 _CRASH_LOOP = 3  # restarts
 _CANNOT_START, _START_S = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError"), 120
 _LOST_S = 60  # past its grace. Such a pod is on a node that has died, and stays listed until the node is removed
+_SCHEDULED_BY = (
+    *("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints"),
+    *("resourceClaims", "schedulerName", "runtimeClassName", "priorityClassName"),
+)
 _OPERATORS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
 
 
@@ -25,15 +29,15 @@ class Deployment:
         spec, status = self._object["spec"], self._object.get("status", {})
         self.selector = _selector(spec["selector"])
         self._pods = live_pods(kube, self.selector)
-        conditions = _conditions(status)
+        conditions, template = _conditions(status), spec["template"]["spec"]
         failure = conditions.get("ReplicaFailure", {})
         self.pool = Pool(
             replicas=spec["replicas"],
-            pods=tuple(map(_pod, self._pods)),
+            pods=tuple(_pod(pod, sum(_devices(template).values())) for pod in self._pods),
             rolling=status.get("updatedReplicas", 0) < status.get("replicas", 0),
             is_overdue=conditions.get("Progressing", {}).get("reason") == "ProgressDeadlineExceeded",
             refused_s=_age_s(failure["lastTransitionTime"]) if failure.get("status") == "True" else 0,
-            device=_device(spec["template"]["spec"]),
+            device=_kind_of_device(template),
         )
 
     def scale(self, replicas: int, work: Mapping[str, tuple[int, float]]) -> None:
@@ -74,7 +78,8 @@ def _selector(selector: Json) -> str:
     return ",".join(terms)
 
 
-def _pod(pod: Json) -> Pod:
+def _pod(pod: Json, devices: int) -> Pod:
+    """`devices` is how many a new pod of its Deployment asks for."""
     spec, conditions, age_s = pod["spec"], _conditions(pod["status"]), _age_s(pod["metadata"]["creationTimestamp"])
     containers = pod["status"].get("initContainerStatuses", []) + pod["status"].get("containerStatuses", [])
     restarts = sum(container["restartCount"] for container in containers)
@@ -83,10 +88,6 @@ def _pod(pod: Json) -> Pod:
         conditions.get("Ready", {}).get("status") == "True",
         {"name": GATE} in spec.get("schedulingGates", []),
     )
-    claims = [
-        volume["persistentVolumeClaim"] for volume in spec.get("volumes", []) if "persistentVolumeClaim" in volume
-    ]
-    needs = [_nodes(spec), spec.get("tolerations"), claims, [each["resources"] for each in spec["containers"]]]
     return Pod(
         name=pod["metadata"]["name"],
         ready=is_ready,
@@ -95,17 +96,29 @@ def _pod(pod: Json) -> Pod:
         crashing=not is_ready and (restarts >= _CRASH_LOOP or (cannot_start and age_s > _START_S)),
         age_s=age_s,
         gated=is_gated,
-        needs=json.dumps(needs, sort_keys=True),
+        needs=_needs(spec),
+        size=sum(_devices(spec).values()) / devices if devices else 1,
     )
 
 
-def _device(spec: Json) -> str:
-    kinds = sorted(name for each in spec["containers"] for name in each["resources"].get("limits", {}) if "/" in name)
-    return json.dumps([_nodes(spec), kinds, spec.get("resourceClaims")], sort_keys=True)
+def _needs(spec: Json) -> str:
+    """All that the scheduler goes by."""
+    claims = [each for each in spec.get("volumes", []) if "persistentVolumeClaim" in each or "ephemeral" in each]
+    containers = [
+        (each["resources"], each.get("ports")) for each in spec.get("initContainers", []) + spec["containers"]
+    ]
+    return json.dumps([claims, containers, *map(spec.get, _SCHEDULED_BY)], sort_keys=True)
 
 
-def _nodes(spec: Json) -> list[Json | None]:
-    return [spec.get("nodeSelector"), spec.get("affinity", {}).get("nodeAffinity")]
+def _devices(spec: Json) -> dict[str, int]:
+    """Extended resources, which are whole numbers."""
+    limits = (each["resources"].get("limits", {}) for each in spec["containers"])
+    return {name: int(count) for own in limits for name, count in own.items() if "/" in name and count.isdecimal()}
+
+
+def _kind_of_device(spec: Json) -> str:
+    nodes = spec.get("nodeSelector"), spec.get("affinity", {}).get("nodeAffinity")
+    return json.dumps([nodes, sorted(_devices(spec)), spec.get("resourceClaims")], sort_keys=True)
 
 
 def _conditions(status: Json) -> dict[str, Json]:

@@ -16,27 +16,22 @@ from specpool_operator.shares import Claim
 class Membership:
     def __init__(self, estimates: Estimates) -> None:
         self._estimates = estimates
-        self._needs: deque[tuple[float, float]] = deque()  # when, and in devices
+        self._needs: deque[tuple[float, Split]] = deque()  # with the time of each
         self._made_do: tuple[Split, float, Split] | None = None  # for this goal, on so many devices
 
-    def claim(self, now_s: float, policy: Policy, pools: Pools, goal: Goal, probe: Split | None) -> Claim:
-        """Devices that no plan has needed for the time that it takes to ask for one are up for others to take."""
-        budget, needs = policy.budget, self._needs
-        held, wants, step = budget.cost(pools.ungated), budget.cost(goal.split), budget.targets.weight
-        if not policy.acts:
-            return Claim("", held, held, held, held, step)
-        least = budget.cost(budget.smallest) if goal.split.targets else wants
-        needs.append((now_s, budget.cost(goal.needed) if goal.needed else needs[-1][1] if needs else wants))
+    def needed(self, now_s: float, policy: Policy, goal: Goal) -> Split:
+        """The dearest of the recent plans. What none has needed for as long as it takes to ask for more is spare."""
+        needs, cost = self._needs, policy.budget.cost
+        needs.append((now_s, goal.needed or (needs[-1][1] if needs else goal.split)))
         while needs[0][0] < now_s - policy.scale_up_s:
             needs.popleft()
-        needed = max(min(max(devices for _, devices in needs), wants), least)
-        return Claim("", held, least, needed, max(wants, budget.cost(probe or goal.split)), step)
+        return min(goal.split, max((split for _, split in needs), key=cost), key=cost)
 
     def make_do(self, policy: Policy, pools: Pools, reading: Reading | None, goal: Goal, usable: Budget) -> Goal:
         """For a goal that `usable` does not cover. The answer stands until either changes, so that it cannot flap."""
         if reading and (self._made_do is None or self._made_do[:2] != (goal.split, usable.devices)):
             self._made_do = goal.split, usable.devices, self._plan(policy, reading, usable, pools.replicas).split
-        split = usable.nearest(self._made_do[2] if self._made_do else goal.split)
+        split = usable.nearest(self._made_do[2] if self._made_do else pools.replicas)
         drafts, targets = (
             replace(each, least=n, most=n) for each, n in zip((usable.drafts, usable.targets), split, strict=True)
         )
@@ -49,3 +44,13 @@ class Membership:
 
     def _plan(self, policy: Policy, reading: Reading, budget: Budget, current: Split) -> Plan:
         return self._estimates.planner(reading, replace(policy, budget=budget)).plan(current)
+
+
+def claim_of(policy: Policy, pools: Pools, goal: Split, needed: Split, probe: Split | None) -> Claim:
+    budget = policy.budget
+    held, step = pools.held(budget), budget.targets.weight
+    if not policy.acts:
+        return Claim("", held, held, held, held, step)
+    least = budget.cost(pools.kept(budget.smallest if goal.targets else goal))
+    wants = max(budget.cost(goal), budget.cost(probe or goal), least)
+    return Claim("", held, least, max(budget.cost(needed), least), wants, step)

@@ -18,6 +18,7 @@ class Pod:
     age_s: float = 0.0
     gated: bool = False  # it waits for its part of a shared budget, and so can have no device
     needs: str = ""  # equal for pods that ask the same of a node
+    size: float = 1.0  # in devices, over that of a new pod. They differ while tensor parallelism changes
 
     @property
     def is_pending(self) -> bool:
@@ -89,10 +90,14 @@ class Pools(NamedTuple):
     def occupied(self) -> Split:
         return Split(*(pool.replicas + pool.leaving for pool in self))
 
-    @property
-    def ungated(self) -> Split:
-        """The pods that have a device, or could get one at any moment."""
-        return Split(*(sum(not pod.gated for pod in pool.pods) for pool in self))
+    def held(self, budget: Budget) -> float:
+        """By the pods that have a device, or could get one at any moment."""
+        drafts, targets = (sum(pod.size for pod in pool.pods if not pod.gated) for pool in self)
+        return round(drafts * budget.drafts.weight + targets * budget.targets.weight, 6)
+
+    def kept(self, split: Split) -> Split:
+        """No fewer than a rollout has: with fewer replicas it would end old pods, whether or not the new ones work."""
+        return Split(*(max(count, pool.replicas * pool.rolling) for pool, count in zip(self, split, strict=True)))
 
     @property
     def loading(self) -> int:
@@ -106,9 +111,7 @@ class Pools(NamedTuple):
 def next_step(pools: Pools, goal: Split, budget: Budget, *, stuck: bool = False) -> Split:
     """The replicas to set now. A device is given out only once the pod that had it has gone."""
     replicas = pools.replicas
-    # A rollout keeps so many fewer old pods as there are fewer replicas, whether or not the new ones work.
-    kept = Split(*(max(count, pool.replicas * pool.rolling) for pool, count in zip(pools, goal, strict=True)))
-    goal = budget.nearest(kept) if kept != goal else goal
+    goal = goal if pools.kept(goal) == goal else budget.nearest(pools.kept(goal))
     # With room for both, the old pods serve until the new ones do, unless the cluster has no place for those.
     both = Split(*map(max, replicas, goal))
     arriving = [pool for pool, count in zip(pools, goal, strict=True) if pool.replicas <= count > len(pool.ready)]
@@ -126,13 +129,13 @@ def next_to_start(pools: Pools, replicas: Split, budget: Budget, room: float) ->
 
     Those of a pool that is shrinking are left, since Kubernetes is about to remove them.
     """
-    starting, held = [], budget.cost(pools.ungated)
+    starting, held = [], pools.held(budget)
     for role, pool, count, bounds in (
         ("target", pools.target, replicas.targets, budget.targets),
         ("draft", pools.draft, replicas.drafts, budget.drafts),
     ):
         for pod in (pod for pod in pool.pods if pod.gated and not pod.terminating and count >= pool.replicas):
-            if (more := round(held + bounds.weight, 6)) <= room:
+            if (more := round(held + pod.size * bounds.weight, 6)) <= room:
                 starting.append((role, pod.name))
                 held = more
     return starting, held

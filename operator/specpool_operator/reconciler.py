@@ -24,8 +24,7 @@ from specpool_operator.lease import Lease
 from specpool_operator.pods import Pool, Pools, next_to_start
 from specpool_operator.settings import Settings, read_spec
 from specpool_operator.shared_budget import SharedBudget
-from specpool_operator.shares import Claim
-from specpool_operator.status import failure_of, goal_of, readiness, status_of
+from specpool_operator.status import failure_of, readiness, split_of, status_of
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ class Reconciler:
             return
         if not self.autoscaler:
             logger.info("%s: holding the lease %s", name, self.lease.name)
-            self.autoscaler = Autoscaler(goal_of(resource))
+            self.autoscaler = Autoscaler(split_of(resource, "wanted") or split_of(resource, "desired"))
         for other in duplicates:
             self._report(other, failure_of(other, "Duplicate", f"{name} already scales this Deployment", _now()))
 
@@ -75,15 +74,13 @@ class Reconciler:
         shared, trouble = self._shared_budget(settings)
         running = policy.budget.cost(pools.replicas)
         allowance = room = running if trouble else math.inf
-        if shared:
-            first = Claim(name, running, needs=running, wants=running, step=policy.budget.targets.weight)
-            allowance = shared.allowance(replace(self.decision.claim, name=name) if self.decision else first)
+        allowance = shared.allowance(name, running) if shared else allowance
         decision = self.decision = self.autoscaler.step(time.monotonic(), policy, pools, status, allowance)
         _trace(decision, pools)
 
         if not self.lease.is_held:
             return
-        if decision.goal != (goal_of(resource) or pools.replicas):
+        if decision.goal != (split_of(resource, "desired") or pools.replicas):
             self._event(resource, "Planned" if policy.acts else "Recommended", decision.reason)
         # The goal is saved before it is acted on, so that the next leader does not take half a changeover for it.
         ready = trouble or readiness(decision, pools, policy.scheduling_timeout_s)
@@ -94,11 +91,11 @@ class Reconciler:
                 self.scalings += 1
                 self._event(resource, "Scaled", f"{deployment.name}: {deployment.pool.replicas} to {replicas} replicas")
 
-        claim = replace(decision.claim, name=name)
-        room = shared.room(claim) if shared else room
+        claim, selectors = replace(decision.claim, name=name), [each.selector for each in deployments.values()]
+        room = shared.room(claim, selectors) if shared else room
         starting, held = next_to_start(pools, decision.replicas, policy.budget, room if policy.acts else 0)
         if shared:
-            shared.record(replace(claim, held=held), [each.selector for each in deployments.values()], _now())
+            shared.record(replace(claim, held=held), selectors, _now())
         for role, pod in starting:
             if self.lease.is_held:
                 deployments[role].lift_gate(pod)

@@ -28,15 +28,19 @@ class SharedBudget:
             elif claim.name not in budgets and any(live_pods(kube, each) for each in self._selectors[claim.name]):
                 self._claims[claim.name] = Claim(claim.name, claim.held)  # it has been deleted, and its pods not yet
 
-    def allowance(self, own: Claim) -> float:
-        return allowance(self._devices, self._with(own), own.name)
+    def allowance(self, member: str, running: float) -> float:
+        """By its claim as last recorded, or else by what it runs."""
+        own = self._claims.get(member, Claim(member, running, needs=running, wants=running))
+        return allowance(self._devices, self._with(own), member)
 
-    def room(self, own: Claim) -> float:
-        return room(self._devices, self._with(own), own.name)
+    def room(self, own: Claim, selectors: Sequence[str]) -> float:
+        return room(self._devices, self._with(own), own.name) - self._left_behind(own, selectors)[0]
 
     def record(self, own: Claim, selectors: Sequence[str], now: datetime) -> None:
         """Raises if the budget has changed since it was read, and then no gate may be lifted."""
-        claims, selecting = self._with(own), self._selectors | {own.name: list(selectors)}
+        devices, earlier = self._left_behind(own, selectors)
+        claims = self._with(replace(own, held=own.held + devices))
+        selecting = self._selectors | {own.name: [*selectors, *earlier]}
         given, held = shares(self._devices, claims), round(sum(claim.held for claim in claims), 6)
         members = [asdict(each) | {"share": given[each.name], "selectors": selecting[each.name]} for each in claims]
         conditions = conditions_of(self._object, {"Ready": self._readiness(claims, given, held)}, now)
@@ -44,9 +48,19 @@ class SharedBudget:
         if status != self._object.get("status"):
             self._kube.write_status(self._object, status)
 
+    def _left_behind(self, own: Claim, selectors: Sequence[str]) -> tuple[float, list[str]]:
+        """What the pods of Deployments that it no longer names hold, each taken for a target; and their selectors."""
+        counts = {
+            each: len(live_pods(self._kube, each))
+            for each in self._selectors.get(own.name, ())
+            if each not in selectors
+        }
+        return sum(counts.values()) * own.step, [each for each, count in counts.items() if count]
+
     def _with(self, own: Claim) -> list[Claim]:
         """Nobody gains from asking for more than there is."""
-        capped = replace(own, needs=min(own.needs, self._devices), wants=min(own.wants, self._devices))
+        needs, wants = min(own.needs, self._devices), min(own.wants, self._devices)
+        capped = replace(own, needs=needs, wants=wants, share=self._claims.get(own.name, own).share)
         return sorted((self._claims | {own.name: capped}).values(), key=lambda claim: claim.name)
 
     def _readiness(self, claims: Sequence[Claim], given: Mapping[str, float], held: float) -> Condition:

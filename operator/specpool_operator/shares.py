@@ -16,6 +16,7 @@ class Claim:
     needs: float = 0.0  # for its objectives, at its present load and acceptance
     wants: float = 0.0  # that it would keep if nobody needed them, as until its stabilization window ends
     step: float = 1.0  # for one target
+    share: float = 0.0  # as last recorded
 
 
 def shares(devices: float, claims: Sequence[Claim]) -> dict[str, float]:
@@ -31,7 +32,13 @@ def shares(devices: float, claims: Sequence[Claim]) -> dict[str, float]:
             steps = {claim: round(min(claim.step, aim(claim) - given[claim.name]), _DIGITS) for claim in claims}
             # Sainte-Laguë's order. In a tie the devices stay where they are.
             turns = [
-                (round((given[claim.name] + step / 2) / aim(claim), _DIGITS), -claim.held, claim.name, step)
+                (
+                    round((given[claim.name] + step / 2) / aim(claim), _DIGITS),
+                    -claim.share,
+                    -claim.held,
+                    claim.name,
+                    step,
+                )
                 for claim, step in steps.items()
                 if 0 < step <= left
             ]
@@ -41,7 +48,7 @@ def shares(devices: float, claims: Sequence[Claim]) -> dict[str, float]:
             given[name] = round(given[name] + step, _DIGITS)
 
     equal_part = devices / max(sum(claim.needs > 0 for claim in claims), 1)
-    fill(lambda claim: min(claim.least, claim.held))
+    fill(lambda claim: min(claim.least, max(claim.share, claim.held)))
     fill(lambda claim: claim.least)
     fill(lambda claim: claim.needs if claim.needs <= equal_part else equal_part // claim.step * claim.step)
     fill(lambda claim: claim.needs)

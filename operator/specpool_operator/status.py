@@ -11,9 +11,9 @@ from specpool_operator.pods import Pools
 _UNHEARD_S = 60.0  # a gateway turns ready a little after its first target
 
 
-def goal_of(autoscaler: Json) -> Split | None:
-    desired = autoscaler.get("status", {}).get("desired")
-    return Split(desired["drafts"], desired["targets"]) if desired else None
+def split_of(autoscaler: Json, field: str) -> Split | None:
+    split = autoscaler.get("status", {}).get(field)
+    return Split(split["drafts"], split["targets"]) if split else None
 
 
 def readiness(decision: ScalingDecision, pools: Pools, scheduling_timeout_s: float) -> Condition:
@@ -42,6 +42,7 @@ def status_of(autoscaler: Json, decision: ScalingDecision, pools: Pools, ready: 
         "current": decision.replicas._asdict(),
         "ready": {"drafts": len(pools.draft.ready), "targets": len(pools.target.ready)},
         "desired": decision.goal._asdict(),
+        "wanted": None if decision.wanted == decision.goal else decision.wanted._asdict(),
         "acceptance": None if decision.acceptance is None else round(decision.acceptance, 2),
         "layout": plan and str(plan.prediction.layout),
         "k": reading and reading.k,
@@ -63,7 +64,7 @@ def status_of(autoscaler: Json, decision: ScalingDecision, pools: Pools, ready: 
 
 def failure_of(autoscaler: Json, state: str, message: str, now: datetime) -> Json:
     """Keeps the goal, and drops the figures, which are no longer known."""
-    status = {"desired": autoscaler.get("status", {}).get("desired"), "lastScaleTime": _last_scale_time(autoscaler)}
+    status = {name: autoscaler.get("status", {}).get(name) for name in ("desired", "wanted", "lastScaleTime")}
     failed, unknown = Condition(False, state, message), Condition(None, state, message)
     conditions = {"Ready": failed, "Active": failed, "Settled": unknown, "ObjectivesMet": unknown}
     return _complete(autoscaler, status, message, conditions, now)

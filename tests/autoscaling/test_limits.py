@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from specpool.perf.capacity import Split
+from specpool.v1.gateway_pb2 import PoolStatus
 from specpool_operator.autoscaler import Autoscaler
 from specpool_operator.conditions import reason_of
 from specpool_operator.pods import Pod, Pool, Pools
@@ -136,3 +137,9 @@ def test_raising_the_minimum_wakes_it():
     world.run(10)
     world.policy = replace(world.policy, scales_to_zero=False)
     assert world.run(5).replicas == (0, 1)
+
+
+def test_a_gateway_that_has_lost_redis_is_not_taken_for_an_idle_pool():
+    autoscaler, pools = Autoscaler(), Pools(Pool(), Pool(1, (Pod("serving"),)))
+    steps = [autoscaler.step(now_s, policy(scales_to_zero=True), pools, PoolStatus()) for now_s in range(0, 600, 5)]
+    assert {step.replicas for step in steps} == {(0, 1)}

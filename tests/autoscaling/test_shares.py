@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 
 from specpool.perf.capacity import Split
+from specpool_operator.autoscaler import Autoscaler
 from specpool_operator.pods import Pod, Pool, Pools, next_to_start
 from specpool_operator.shares import Claim, allowance, room, shares
+from specpool_operator.status import split_of
 from support.simulated_pool import World, budget, policy
 
 
@@ -84,3 +86,25 @@ def test_a_pool_with_good_drafts_needs_less_and_a_starved_one_plans_within_its_s
     assert without == (0, 8 - sum(with_drafts))
     assert "within its share" in bad.decisions[-1].reason
     assert bad.decisions[-1].claim.needs == 8
+
+
+def test_a_member_that_loses_a_pod_keeps_its_share_in_a_tie():
+    claims = [replace(claim(name, 3, held=1), share=share) for name, share in (("a", 1), ("b", 2))]
+    assert shares(3, claims) == {"a": 1, "b": 2}
+
+
+def test_a_rollouts_replicas_are_not_up_for_others_and_old_pods_count_at_their_own_size():
+    pools = Pools(Pool(), Pool(3, (Pod("old", size=2), Pod("old too", size=2), Pod("new", False, gated=True)), True))
+    own = Autoscaler().step(0, policy(8), pools, "no gateway").claim
+    assert (own.least, own.held) == (3, 4)
+
+
+def test_a_starved_member_keeps_its_need_through_a_lull_and_through_a_new_leader():
+    world = World(policy(8, token_ms=30, scale_up_s=60), Split(0, 1), clients=200, acceptance=0.05, allowance=3)
+    before = world.run(200)
+    assert (before.replicas, before.claim.needs > 3) == ((0, 3), True)
+    world.clients = 1
+    world.run(20)
+    world.clients, world.autoscaler = 200, Autoscaler(split_of({"status": world.resource_status()}, "wanted"))
+    world.run(100)
+    assert {(each.replicas, each.claim.needs) for each in world.decisions[40:]} == {((0, 3), before.claim.needs)}

@@ -14,7 +14,6 @@ from faults.streams import OPTIONS, PROMPT, under_way
 from specpool.cluster.cards import Card, holdup, predecessor
 from specpool.host.ports import free_port
 from specpool.v1.common_pb2 import WorkerStatus
-from support.doubles import constant
 from support.pausing import pausable, paused
 from support.tiny import CORPUS
 from support.waiting import wait_until
@@ -23,8 +22,6 @@ from support.web import fetch, metrics, openai_client
 ASK = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
 PATIENTLY = "--drain-timeout=600"
 CHAT = [{"role": "user", "content": "the fox"}]
-# A gateway that a busy machine holds up is not taken for gone.
-SURE = constant("specpool.gateway.siblings._LOOKS_TO_BE_SURE", 20)
 
 
 @pytest.fixture
@@ -37,7 +34,7 @@ def start(deploy):
         return pool.ready()
 
     def start_pool(model, targets, *flags):
-        pool = deploy(model, service, "--api-key", "red", "blue", PATIENTLY, *flags, using=SURE, api_key="red")
+        pool = deploy(model, service, "--api-key", "red", "blue", PATIENTLY, *flags, api_key="red")
         pool.service, pool.targets, pool.grow = service, [], lambda: add_target(pool)
         for _ in range(targets):
             pool.grow()
@@ -94,7 +91,7 @@ def test_a_relayed_request_gets_what_the_other_pool_gives_its_own_callers(tiny, 
 
     def answers(pool):
         client, options = openai_client(pool, "blue"), {"model": "tiny", "temperature": 0}
-        chunks = client.chat.completions.create(messages=CHAT, stream=True, max_tokens=6, n=2, **options)
+        chunks = list(client.chat.completions.create(messages=CHAT, stream=True, max_tokens=6, n=2, **options))
         whole = client.completions.create(prompt="a b " * 150, echo=True, logprobs=5, max_tokens=2, **options)
         message = {"model": "tiny", "messages": CHAT, "max_tokens": 9, "temperature": 0}
         too_long = {"prompt": "a", "max_tokens": 10**6}
@@ -165,6 +162,7 @@ def test_a_target_whose_gateways_do_not_start_lets_no_further_old_one_go(tiny, s
 
 def test_a_pool_without_targets_stays_ready_and_counts_the_requests_that_it_holds(tiny, start):
     impatient = start(tiny(), 0, "--ready-without-targets", "--outage-timeout=0.5")
+    wait_until(lambda: is_ready(impatient))
     for _ in range(2):
         with pytest.raises(specpool.UnavailableError, match=r"gave up after 0\.5 s: no target"):
             text_of(impatient)

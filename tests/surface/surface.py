@@ -27,7 +27,7 @@ def present():
     values = json.loads((ROOT / "helm/specpool/values.schema.json").read_text())
     crds = [yaml.safe_load(path.read_text())["spec"] for path in sorted((ROOT / "helm/specpool/crds").iterdir())]
     facts = dict(_protos()) | dict(_flags()) | dict(_schema("values", values, values))
-    for crd, version in ((crd, each) for crd in crds for each in crd["versions"] if each["served"]):
+    for crd, version in ((own, each) for own in crds for each in own["versions"] if each["served"]):
         facts |= _schema(
             f"crd {crd['names']['kind']}.{crd['group']}/{version['name']}", version["schema"]["openAPIV3Schema"], {}
         )

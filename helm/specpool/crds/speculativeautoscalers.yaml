@@ -153,6 +153,7 @@ spec:
                   properties:
                     drafts: {type: integer}
                     targets: {type: integer}
+                wanted: *split  # only while a shared budget allows it less
                 current: *split
                 ready: *split
                 acceptance: {type: number, description: "As last measured, which at M = 0 was by a probe."}

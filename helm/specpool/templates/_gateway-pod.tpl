@@ -24,6 +24,7 @@ spec:
         {{- include "specpool.targetFlags" . | nindent 8 }}
         {{- include "specpool.poolFlags" . | nindent 8 }}
         - {{ printf "--host=%s" $own.host | quote }}
+        - --service={{ include "specpool.service" . }}
         - --advertise-host=$(POD_IP)
         - --http-port=8000
         - --outage-timeout={{ $outage }}

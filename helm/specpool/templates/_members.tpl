@@ -5,12 +5,14 @@ Targets with different weights cannot share a pool, so an upgrade to another mod
 other by their service, and share its requests until the old one has gone.
 */}}
 {{- define "specpool.poolFlags" -}}
-{{- $service := printf "%s.%s" .Release.Namespace (include "specpool.fullname" .) -}}
-- --service={{ $service }}
-- --pool={{ $service }}.{{ list .Values.target.model .Values.models.version | toJson | sha256sum | trunc 8 }}
+- --pool={{ include "specpool.service" . }}.{{ list .Values.target.model .Values.models.version | toJson | sha256sum | trunc 8 }}
 - --grpc-port=50051
 - --stream-port=50052
 {{ include "specpool.telemetryFlags" . }}
+{{- end -}}
+
+{{- define "specpool.service" -}}
+{{ .Release.Namespace }}.{{ include "specpool.fullname" . }}
 {{- end -}}
 
 {{- define "specpool.targetFlags" -}}

@@ -77,6 +77,10 @@ spec:
         - --learn-sample={{ $learning.sampleTokens | default 262144 | int }}
         {{- end }}
         {{- include "specpool.poolFlags" $root | nindent 8 }}
+        {{- /* A draft that waited for the targets on a spare device could keep that from them for good. */}}
+        {{- if or (eq $role "target") (not (toString $own.rollingUpdate.maxSurge | trimSuffix "%" | int)) }}
+        - --service={{ include "specpool.service" $root }}
+        {{- end }}
         - --device={{ if $own.gpu.count }}cuda{{ else }}cpu{{ end }}
         - --host=$(POD_IP)
         - --instance=$(POD_NAME)

@@ -68,8 +68,8 @@ spec:
 {{- $pod := include (eq $role "gateway" | ternary "specpool.gatewayPod" "specpool.workerPod") $member }}
 {{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace (include "specpool.name" $member) }}
 {{- $isChanged := ne (dig "metadata" "annotations" "specpool.io/pod-hash" "" $live) (include "specpool.podHash" $pod) }}
-{{- /* A role without pods has none to lose. Argo CD and `helm template` can look nothing up, and try every role. */}}
-{{- $isAtRisk := or (not $.Release.IsUpgrade) (and $isChanged (dig "spec" "replicas" 0 $live)) }}
+{{- /* A role without pods has none to lose, unless it must wake. Argo CD and `helm template` can look nothing up, and try every role. */}}
+{{- $isAtRisk := or (not $.Release.IsUpgrade) (and $isChanged (or (dig "spec" "replicas" 0 $live) (include "specpool.operatorScalesToZero" $))) }}
 {{- if and (dig "enabled" true $own) $isAtRisk }}
 {{- $template := include "specpool.dryRunPod" (set $member "pod" (fromYaml $pod)) }}
 {{- $it := dict "root" $ "role" (print "dry-run-" $role) "own" ($.Values.jobs | default dict) "events" "pre-upgrade" }}

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Self
 
+from specpool.core.node import LEASE_S, RENEW_S
+
 VERSION = 1  # in the keys
+LOOKS_TO_BE_SURE = round(LEASE_S / RENEW_S)  # that nobody is there: a Redis that restarts forgets everyone for a moment
 _SLACK = 4  # requests for each target, below which the load hardly bears on a pool's share
 
 

@@ -29,7 +29,9 @@ class Readiness:
         if obstacle := self._dispatcher.roster.mismatch or self._dispatcher.obstacle():
             return obstacle
         self._last_targets = self._targets() or self._last_targets  # on /readyz's thread, they may just have gone
-        if not self._has_opened and any(self._dispatcher.count(role) < count for role, count in self._awaited.items()):
+        # Kubernetes ends an old gateway when a new one is ready, and that may be holding requests for the next target.
+        counts = {"target": self._dispatcher.roster.staying_targets, "draft": self._dispatcher.count("draft")}
+        if not (self._has_opened or (counts["target"] and all(counts[role] >= n for role, n in self._awaited.items()))):
             return "workers are still starting"
         self._has_opened = True
         return None

@@ -6,9 +6,9 @@ import logging
 import random
 from collections.abc import Sequence
 
-from specpool.cluster.cards import Card, by_pool, predecessor
+from specpool.cluster.cards import LOOKS_TO_BE_SURE, Card, by_pool, predecessor
 from specpool.cluster.request_pool import RequestPool
-from specpool.core.node import LEASE_S, RENEW_S
+from specpool.core.node import RENEW_S
 from specpool.errors import UnavailableError
 from specpool.gateway.dispatch import Dispatcher
 from specpool.gateway.outline import Outline
@@ -18,8 +18,6 @@ from specpool.gateway.relay import Relay
 logger = logging.getLogger(__name__)
 
 HERE = Card()
-# Looks without a predecessor, before one that was there counts as gone: a Redis that restarts forgets it for a moment.
-_LOOKS_TO_BE_SURE = round(LEASE_S / RENEW_S)
 
 
 class Siblings:
@@ -42,7 +40,7 @@ class Siblings:
         self._names = names
         self._cards: list[Card] = []  # of other pools
         self._is_open = False
-        self._doubts = 0
+        self._doubts = LOOKS_TO_BE_SURE
         self._news = asyncio.Event()
 
     @property
@@ -94,7 +92,7 @@ class Siblings:
 
     def _await_turn(self, earlier: str | None) -> None:
         """Turning ready lets Kubernetes end the earlier pool's gateways, without which its targets are of no use."""
-        self._doubts = _LOOKS_TO_BE_SURE if earlier else max(self._doubts - 1, 0)
+        self._doubts = LOOKS_TO_BE_SURE if earlier else max(self._doubts - 1, 0)
         if earlier and self.holdup != (holdup := f"it is to replace the pool {earlier!r}, which still has targets"):
             logger.info("not ready yet: %s. It takes the requests that are passed to it", holdup)
             self.holdup = holdup
@@ -107,7 +105,7 @@ class Siblings:
             address=self._address,
             names=[*self._names, *(self._readiness.adapters() or ())],
             model_id=next((each.model_id for each in dispatcher.workers if each.role == "target"), ""),
-            targets=roster.staying_targets,
+            targets=roster.staying_targets if dispatcher.core.peers else 0,
             drafts=roster.remote_drafts,
             requests=dispatcher.entered_requests * roster.counts["gateway"],
             is_open=self._is_open,

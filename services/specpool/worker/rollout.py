@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 
-from specpool.cluster.cards import holdup
+from specpool.cluster.cards import LOOKS_TO_BE_SURE, holdup
 from specpool.cluster.request_pool import RequestPool
 from specpool.core.node import RENEW_S
 from specpool.errors import UnavailableError
@@ -19,17 +19,34 @@ class Rollout:
 
     async def await_turn(self) -> None:
         """The worker serves meanwhile. Once it has been ready, it stays so."""
+        doubts = 0
         while self.holdup:
             with contextlib.suppress(UnavailableError):
-                before, self.holdup = self.holdup, holdup(self._pool.member.role, *await self._pool.cards())
-                if self.holdup not in (None, before):
-                    logger.info("not ready yet: %s", self.holdup)
+                pool, cards = await self._pool.cards()
+                if cause := holdup(self._pool.member.role, pool, cards):
+                    if cause != self.holdup:
+                        logger.info("not ready yet: %s", cause)
+                    self.holdup, doubts = cause, LOOKS_TO_BE_SURE
+                elif doubts and not any(card.targets for card in cards if card.pool != pool):
+                    doubts -= 1
+                else:
+                    self.holdup = None
             await asyncio.sleep(RENEW_S)
 
     async def await_last_requests(self) -> None:
         """For a target that has said that it is leaving. Requests that are in the pool can go to no other pool, so if
-        no peer stays, it serves until every gateway has seen that and has none left."""
-        while not any(each.status.role == "target" and each.is_staying for each in await self._pool.workers()):
-            if all(each.draining and not each.active_requests for each in await self._pool.gateways()):
-                return
+        no peer stays, it serves until every gateway has seen that and has none left.
+
+        Raises if Redis is away at the start, since peers can take its requests without that.
+        """
+        is_last, doubts = not await self._has_heir(), LOOKS_TO_BE_SURE
+        while is_last and doubts:
+            with contextlib.suppress(UnavailableError):
+                gateways = await self._pool.gateways()
+                if gateways and all(each.draining and not each.active_requests for each in gateways):
+                    return
+                is_last, doubts = not await self._has_heir(), LOOKS_TO_BE_SURE if gateways else doubts - 1
             await asyncio.sleep(RENEW_S)
+
+    async def _has_heir(self) -> bool:
+        return any(each.status.role == "target" and each.is_staying for each in await self._pool.workers())
