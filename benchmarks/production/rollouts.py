@@ -16,7 +16,7 @@ from cluster.namespace import new_namespace
 from cluster.released import CURRENT_CODE, released_chart, released_code
 from production.traffic import GPU, TARGET, Answer, Traffic
 
-TARGETS, RATE = 4, 6.0  # requests a second, of which one target can serve under 4
+TARGETS, RATE = 4, 6.0  # requests a second, of which one target serves 3 at most
 STEADY_S, RECOVERY_S = 40, 25
 
 

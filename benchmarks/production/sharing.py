@@ -8,14 +8,14 @@ import itertools
 import time
 from typing import Any
 
-from cluster.kube import Release
+from cluster.kube import Release, eventually
 from cluster.namespace import new_namespace
 from production.traffic import GPU, SLOWDOWN, TARGET, Answer, Traffic
 
 DEVICES = 6
-HIGH, LOW = 13.0, 1.0  # requests a second, of which a target can serve under 4
+HIGH, LOW = 10.0, 0.5  # requests a second. A target serves 3 at most, and about 2.4 within the objectives
 FIRST_TOKEN_S, TOKEN_S = 0.2 * SLOWDOWN, 0.03 * SLOWDOWN
-INTERVAL_S, WARM_UP_S, STEADY_S = 10, 90, 30
+INTERVAL_S, WARM_UP_S, STEADY_S = 10, 30, 30
 
 
 def main() -> None:
@@ -44,6 +44,9 @@ def main() -> None:
             (layout, load): Release(cluster, f"{layout}-{load}", 4, values | {"gateway": {"replicas": 1}})
             for (layout, values), load in itertools.product(layouts.items(), loads)
         }
+        first = releases["shared", "falling"]  # its load starts high, and a cold start is not what is measured
+        eventually(lambda: first.wait().status())
+        cluster.kubectl("scale", f"deployment/{first.fullname}-target", f"--replicas={DEVICES - 1}")
         for release in releases.values():
             release.wait()
         start_s = time.time() + WARM_UP_S

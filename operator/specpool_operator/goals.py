@@ -14,6 +14,7 @@ from specpool_operator.settings import Policy
 from specpool_operator.stabilizer import Stabilizer
 
 _BEST_ACCEPTANCE = 0.95  # a probe is pointless where even this would not bring drafts back
+_SLIM_HEADROOM = 0.95  # of each objective. Alone, a pool keeps more to spare than it may while another is short
 
 
 class Goals:
@@ -44,10 +45,13 @@ class Goals:
     ) -> Goal:
         budget, prober, estimates = policy.budget, self._prober, self._estimates
         estimates.update(reading, probing=bool(prober.split))
-        plan = estimates.planner(reading, policy).plan(goal)
+        plan = (planner := estimates.planner(reading, policy)).plan(goal)
+        needed = min(plan.split, (plan.meets and planner.cheapest(_SLIM_HEADROOM)) or plan.split, key=budget.cost)
+        if budget.cost(needed) < budget.cost(goal) and estimates.would_fall_short(now_s, needed, reading):
+            needed = goal
 
         def heading(state: str, reason: str, split: Split = goal, next_probe_s: float | None = None) -> Goal:
-            return Goal(state, reason, split, plan, plan.split, next_probe_s)
+            return Goal(state, reason, split, plan, needed, next_probe_s)
 
         if prober.split:
             if reading.acceptance is None and reading.demand.requests:
@@ -66,8 +70,7 @@ class Goals:
 
         if budget.cost(plan.split) < budget.cost(goal) and estimates.would_fall_short(now_s, plan.split, reading):
             self._stabilizer.reset()
-            reason = f"staying at {goal}, since {plan.split} fell short under this load"
-            return replace(heading("Planned", reason), needed=goal)
+            return heading("Planned", f"staying at {goal}, since {plan.split} fell short under this load")
 
         settled, wait_s = self._stabilizer.settle(now_s, plan.split, goal, policy)
         if wait_s:

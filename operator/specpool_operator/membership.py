@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import replace
 
 from specpool.perf.capacity import Split
-from specpool.perf.splits import Budget, Plan
+from specpool.perf.splits import Budget, Objectives
 from specpool_operator.decision import Goal
 from specpool_operator.estimates import Estimates
 from specpool_operator.meter import Reading
@@ -28,22 +28,21 @@ class Membership:
         return min(goal.split, max((split for _, split in needs), key=cost), key=cost)
 
     def make_do(self, policy: Policy, pools: Pools, reading: Reading | None, goal: Goal, usable: Budget) -> Goal:
-        """For a goal that `usable` does not cover. The answer stands until either changes, so that it cannot flap."""
+        """The most goodput that `usable` gives. It stands until that or the goal changes, so that it cannot flap."""
         if reading and (self._made_do is None or self._made_do[:2] != (goal.split, usable.devices)):
-            self._made_do = goal.split, usable.devices, self._plan(policy, reading, usable, pools.replicas).split
+            planner = self._estimates.planner(reading, replace(policy, budget=usable, objectives=Objectives()))
+            self._made_do = goal.split, usable.devices, planner.plan().split
         split = usable.nearest(self._made_do[2] if self._made_do else pools.replicas)
         drafts, targets = (
             replace(each, least=n, most=n) for each, n in zip((usable.drafts, usable.targets), split, strict=True)
         )
-        plan = self._plan(policy, reading, Budget(usable.devices, drafts, targets), split) if reading else None
+        only = replace(policy, budget=Budget(usable.devices, drafts, targets))
+        plan = self._estimates.planner(reading, only).plan() if reading else None
         reason = f"{split} is the best within its share, {usable.devices:g} devices; {goal.reason}"
         return replace(goal, reason=reason, split=split, plan=plan)
 
     def has_enough(self) -> None:
         self._made_do = None
-
-    def _plan(self, policy: Policy, reading: Reading, budget: Budget, current: Split) -> Plan:
-        return self._estimates.planner(reading, replace(policy, budget=budget)).plan(current)
 
 
 def claim_of(policy: Policy, pools: Pools, goal: Split, needed: Split, probe: Split | None) -> Claim:

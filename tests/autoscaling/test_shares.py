@@ -108,3 +108,12 @@ def test_a_starved_member_keeps_its_need_through_a_lull_and_through_a_new_leader
     world.clients, world.autoscaler = 200, Autoscaler(split_of({"status": world.resource_status()}, "wanted"))
     world.run(100)
     assert {(each.replicas, each.claim.needs) for each in world.decisions[40:]} == {((0, 3), before.claim.needs)}
+
+
+def test_a_member_that_is_short_uses_its_whole_share_even_if_one_reading_asks_for_less():
+    world = World(policy(8, token_ms=30, scale_up_s=60), Split(0, 1), clients=200, acceptance=0.05)
+    assert world.run(200).replicas.targets > 4
+    world.clients = 20
+    world.run(20)
+    world.allowance = 4
+    assert world.run(10).replicas == (0, 4)

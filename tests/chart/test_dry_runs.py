@@ -83,7 +83,7 @@ def test_no_sidecar_keeps_one_from_ending(mesh):
 @pytest.mark.parametrize(
     ("setting", "replicas", "tried"),
     [
-        ("autoscaler.target.minReplicas=0,target.args={--x}", {"target": 0}, ("target", "gateway")),
+        ("autoscaler.target.minReplicas=0,target.args={--x}", {"target": 0}, ("gateway", "target")),
         ("autoscaler.budget=9,gateway.replicas=5", {}, ()),
         ("target.args={--lookup=off}", {}, ("target",)),
         ("target.model=a/other", {}, ROLES),

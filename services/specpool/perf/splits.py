@@ -100,9 +100,9 @@ class Planner:
         if current and not (budget.allows(current) and self._uses_its_drafts(current)):
             current = None
         if current and self.meets(current):
-            cheaper = self._cheapest(_HEADROOM)
+            cheaper = self.cheapest(_HEADROOM)
             return self._explain(cheaper if cheaper and budget.cost(cheaper) < budget.cost(current) else current, True)
-        if cheapest := self._cheapest(1):
+        if cheapest := self.cheapest(1):
             return self._explain(cheapest, True)
         best = next(filter(self._uses_its_drafts, self.contenders()))
         if current and budget.cost(best) >= budget.cost(current):
@@ -135,7 +135,8 @@ class Planner:
         full = Planner(self._hardware, replace(self._demand, requests=requests), Objectives(), self._budget)
         return full._predict(full.contenders()[0]).goodput / self._demand.answer_tokens
 
-    def _cheapest(self, share: float) -> Split | None:
+    def cheapest(self, share: float) -> Split | None:
+        """That keeps within this share of each objective, if any does."""
         budget, found = self._budget, list[Split]()
         for drafts in self._draft_counts():
             if found and budget.cost(Split(drafts, budget.targets.least)) > min(map(budget.cost, found)):
