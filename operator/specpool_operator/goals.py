@@ -12,6 +12,7 @@ from specpool_operator.pods import Pools
 from specpool_operator.probing import Prober
 from specpool_operator.settings import Policy
 from specpool_operator.stabilizer import Stabilizer
+from specpool_operator.trend import Trend
 
 _BEST_ACCEPTANCE = 0.95  # a probe is pointless where even this would not bring drafts back
 _SLIM_HEADROOM = 0.95  # of each objective. Alone, a pool keeps more to spare than it may while another is short
@@ -23,6 +24,7 @@ class Goals:
         self._estimates = estimates
         self._prober = prober
         self._stabilizer = Stabilizer()
+        self._trend = Trend()
 
     def hold(self, state: str, cause: str, goal: Split) -> Goal:
         self._stabilizer.reset()
@@ -45,7 +47,12 @@ class Goals:
     ) -> Goal:
         budget, prober, estimates = policy.budget, self._prober, self._estimates
         estimates.update(reading, probing=bool(prober.split))
-        plan = (planner := estimates.planner(reading, policy)).plan(goal)
+        # A reading is half a window old, and the rest is for another pod to drain.
+        lead_s = 2 * policy.window_s + policy.scale_up_s + self._arrivals.load_s("target")
+        coming = replace(reading, demand=self._trend.ahead(now_s, reading.demand, policy.window_s, lead_s))
+        plan = (planner := estimates.planner(coming, policy)).plan(goal)
+        if is_rising := coming.demand != reading.demand:
+            plan = replace(plan, reason=f"{plan.reason}; that allows for the load, which is rising")
         needed = min(plan.split, (plan.meets and planner.cheapest(_SLIM_HEADROOM)) or plan.split, key=budget.cost)
         if budget.cost(needed) < budget.cost(goal) and estimates.would_fall_short(now_s, needed, reading):
             needed = goal
@@ -75,7 +82,7 @@ class Goals:
         settled, wait_s = self._stabilizer.settle(now_s, plan.split, goal, policy)
         if wait_s:
             return heading("Stabilizing", f"staying at {goal} until the stabilization window ends; {plan.reason}")
-        if grows and reading.steady == goal and plan.meets is not None:
+        if grows and reading.steady == goal and plan.meets is not None and not is_rising:
             estimates.fell_short(now_s, goal, reading)
         if settled != plan.split:
             return heading("Planned", f"{settled} is the most cautious recent plan; {plan.reason}", settled)

@@ -4,10 +4,11 @@ import itertools
 
 import pytest
 
-from specpool.perf.capacity import Split
+from specpool.perf.capacity import Demand, Split
 from specpool.perf.splits import Objectives
 from specpool_operator.autoscaler import Autoscaler
 from specpool_operator.pods import Pod, Pool, Pools, next_step
+from specpool_operator.trend import Trend
 from support.simulated_pool import World, budget, policy
 
 GOOD, USELESS = 0.85, 0.05
@@ -263,3 +264,18 @@ def test_an_idle_pool_reports_on_objectives_only_if_it_has_some_and_never_probes
     status = world.resource_status()
     assert next(each["status"] for each in status["conditions"] if each["type"] == "ObjectivesMet") == expected
     assert (decision.state, decision.next_probe_s) == ("Planned", None)
+
+
+@pytest.mark.parametrize(
+    ("requests", "rate", "expected"),
+    [
+        pytest.param(lambda s: 100 + s, lambda s: 100 + s, 230, id="a ramp"),
+        pytest.param(lambda s: 300 - s, lambda s: 300 - s, 200, id="a fall"),
+        pytest.param(lambda s: 10 if s < 60 else 100, lambda s: 10 if s < 60 else 100, 100, id="a jump"),
+        pytest.param(lambda s: 64, lambda s: 100 + s, 64, id="the same clients on more targets"),
+    ],
+)
+def test_only_a_steady_rise_is_planned_ahead_for(requests, rate, expected):
+    trend = Trend()
+    *_, last = (trend.ahead(s, Demand(requests(s), rate(s), 1, 1, 1), 10, 30) for s in range(0, 101, 5))
+    assert last.requests == pytest.approx(expected)
