@@ -20,12 +20,12 @@ from support.waiting import wait_until
 from support.web import fetch, metrics
 
 DEVICE = "emulated:rtx4090-qwen3"
-# The operator needs a cluster, so its exporter serves a verdict that is given here.
+# The operator needs a cluster, so its exporter serves a decision that is given here.
 LEADER = SimpleNamespace(
     lease=SimpleNamespace(is_held=True),
     scalings=0,
     autoscaler=SimpleNamespace(prober=SimpleNamespace(spent=0)),
-    verdict=SimpleNamespace(plan=None, goal=SimpleNamespace(drafts=2, targets=2), acceptance=None),
+    decision=SimpleNamespace(plan=None, goal=SimpleNamespace(drafts=2, targets=2), acceptance=None),
 )
 
 
