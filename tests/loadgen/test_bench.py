@@ -133,6 +133,7 @@ def test_no_request_replays_an_earlier_one_unless_warm_caches_are_asked_for(prot
     pool.add_target("--speculation=auto", using=doubles.priced(4000, 4000, 30_000))
     flags = [f"--address={pool.ready().address}", *([f"--url={pool.url}"] if protocol == "openai" else [])]
     flags += [f"--prompts={prompt_file(tmp_path, [9] * 40, [9] * 40)}", "--max-tokens=60", "--ignore-eos"]
+    flags += ["--timeout=60000"]  # in emulated seconds, of which the default is only six real ones here
 
     def profits(*further):
         status, printed, result = bench(tmp_path, *flags, *further)
