@@ -63,6 +63,7 @@ class Readiness:
         self.check(is_relayed=is_relayed)
         if not self._last_targets:
             async with self.patience(), self._line:
+                self.check(is_relayed=is_relayed)  # whatever refused the one before it refuses it too, without a pause
                 while not self._last_targets:
                     await asyncio.sleep(_CHECK_S)
                     self.check(is_relayed=is_relayed)
