@@ -30,7 +30,6 @@ class Roster:
     ) -> None:
         self.workers: list[Record] = []  # in a large pool, only a sample and its own targets
         self.counts = Counter[str]()  # of the pool's members, by role
-        self.remote_drafts = 0
         self._secret_id = secret_id
         self._credentials = credentials
         self._tokenizer = tokenizer
@@ -43,6 +42,10 @@ class Roster:
     def mismatch(self) -> str | None:
         """Why the live targets' answers are not this gateway's to give, if they are not."""
         return next(filter(None, self._mismatches.values()), None)
+
+    @property
+    def remote_drafts(self) -> int:
+        return self.counts["draft"] - self.counts[LOCAL_DRAFT]
 
     @property
     def staying_targets(self) -> int:
@@ -60,7 +63,6 @@ class Roster:
             each.status.id: known[each.status.id] if each.status.id in known else self._examine(each)
             for each in workers
         }
-        self.remote_drafts = page.counts["draft"]
         targets = (each for each in workers if each.status.role == "target")
         self._useless_targets = sum(
             not each.is_staying or each.identity.secret_id != self._secret_id for each in targets
