@@ -84,6 +84,24 @@ def test_workers_on_one_device_never_run_at_once():
     assert overlaps(shared=True) == 0 < overlaps(shared=False)
 
 
+@pytest.mark.parametrize(
+    "own",
+    [
+        setup(0, 1, k=1, local_drafts=True, local_kv_ratio=0.1),
+        setup(1, 1, k=1, shared_device=True, draft_limits=BatchLimits(8, 2048, 8)),
+        setup(1, 1, k=2, draft_limits=BatchLimits(8, 2048, 8)),
+    ],
+    ids=["a local draft's KV", "the places of a draft on the same device", "a remote draft's places"],
+)
+def test_nobody_waits_for_a_draft_worker_that_is_full(own):
+    def result(draft_wait_s):
+        return run(replace(own, speculation=replace(own.speculation, draft_wait_s=draft_wait_s)), 32).result
+
+    usual, patient = result(0.5), result(100)
+    assert patient["latency_ms"] == usual["latency_ms"]
+    assert usual["pools"]["target"]["accepted_tokens"] > 500
+
+
 def test_links_matter_once_requests_move():
     slow, fast = (run(setup(0, 2, policy=Restless(), link_bytes_per_s=gbps / 8e-9), 24, 24) for gbps in (1, 400))
     assert slow.result["pools"]["target"]["kv_bytes_received"] > 0

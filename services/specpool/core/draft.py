@@ -55,6 +55,13 @@ class DraftCore(WorkerCore[DraftRequest, Drafted]):
                     requests.append(request)
         return requests
 
+    def _advance(self, now_s: float) -> None:
+        """Room comes only as requests end, and a target that waited here for it could be keeping them from ending."""
+        super()._advance(now_s)
+        if self._waiting and not self.scheduler.room().holds(len(next(iter(self._waiting)).tokens)):
+            for request in [each for each in self._waiting if each.peer != LOCAL]:
+                self._give_back(request)
+
     def _greet(self, peer: str) -> None:
         others = sum(request.peer != peer for request in self._requests.values())
         status = self.status
