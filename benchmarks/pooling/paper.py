@@ -30,7 +30,7 @@ class System:
     k: int = 4
     target_batch: int = 32
     draft_batch: int = 256
-    target_holds: int = CLIENTS  # fewer leaves room to write out the blocks of requests that have just left
+    clients: int = CLIENTS  # fewer leave room to write out the blocks of requests that have just left
     slowdown: float = 2.5
     warmup_s: float = 5
     duration_s: float = 10
@@ -40,7 +40,7 @@ class System:
 SYSTEMS = {
     "pooled 2+2": System("pooled", 2, 2),
     "pooled 1+3": System("pooled", 1, 3, slowdown=6, warmup_s=4, duration_s=9),
-    "pooled 2+2, forced to move": System("restless", 2, 2, target_holds=96, slowdown=4.5, duration_s=7),
+    "pooled 2+2, forced to move": System("restless", 2, 2, clients=192, slowdown=4.5, duration_s=7),
     "paired": System("paired", 2, 2, draft_batch=32, slowdown=2),
     "co-located": System("co-located", 4, 4, draft_batch=32, slowdown=4, warmup_s=3, duration_s=9),
     "pooled 1+3, tuned": System("pooled", 1, 3, k=2, target_batch=64, slowdown=4, warmup_s=4, duration_s=8),
@@ -62,7 +62,7 @@ def start_workers(rig: Rig, system: System, emulation: Emulation) -> None:
             "target",
             "pinned" if coupled else system.placement,
             speculation=system.k,
-            max_active_requests=system.target_holds,
+            max_active_requests=CLIENTS,
             max_batch_size=system.target_batch,
             kv_cache_size=tokens * target.kv_bytes_per_token if shared else None,
             draft_wait=5,
@@ -86,8 +86,8 @@ def measure(system: System, profile: str) -> Result:
         start_workers(rig, system, Emulation(model))
         blocks = sum(worker.kv_blocks for worker in rig.workers("target"))
         running = int(blocks / ((PROMPT_TOKENS + OUTPUT_TOKENS / 2) / BLOCK_TOKENS + 1.5))
-        running = min(running, system.targets * system.target_holds)
-        schedule = Schedule(clients=CLIENTS, warmup_s=system.warmup_s, duration_s=system.duration_s, drain=False)
+        running = min(running, system.clients)
+        schedule = Schedule(system.clients, warmup_s=system.warmup_s, duration_s=system.duration_s, drain=False)
         record = asyncio.run(run(GrpcDriver(rig.address), steady_from_the_start(running), schedule, rig.address))
     result = summarize(record, Objectives())
     first_tokens_s = (sample.chunks[0][0] for sample in record.samples if sample.chunks)
