@@ -61,6 +61,17 @@ def test_the_minimum_stays_pending_and_says_so():
     assert readiness(world) == "Serving"
 
 
+def test_a_pool_whose_every_target_crashes_says_so():
+    world = World(policy(), Split(0, 1))
+    (target,) = world.serving("target")
+    target.ready_s, target.crashing = math.inf, True
+    world.run(20)
+    assert readiness(world) == "PodsFailing"
+    target.ready_s, target.crashing = 0, False
+    world.run(20)
+    assert readiness(world) == "Serving"
+
+
 def stranded(needs, **more):
     pods = (
         *(Pod(f"old{i}", needs="old") for i in range(3)),

@@ -28,6 +28,13 @@ def test_a_gpu_is_never_passed_over_in_silence(version, status, torch_cuda, stop
     assert (result.returncode, bool(re.search(words, result.stderr))) == (stops, True), result.stderr
 
 
+def test_a_driver_that_does_not_answer_is_named(tmp_path):
+    code = "from specpool.host import gpus; gpus._TIMEOUT_S = 0; gpus.free_gpu_bytes()"
+    environment = with_driver(tmp_path, 13000, 0)
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert "StartupError: NVIDIA's driver has not answered" in result.stderr
+
+
 def test_only_workers_that_would_meet_on_one_gpu_pass_for_other_machines():
     first, second = secrets.token_hex(8), secrets.token_hex(8)
     with contextlib.ExitStack() as stack:

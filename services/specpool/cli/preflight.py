@@ -23,7 +23,7 @@ from specpool.models.emulated import Emulation, is_emulated
 from specpool.models.learnable import check_learnable, learning_bytes
 from specpool.models.lora import Adapter, adapter_bytes, open_adapters
 from specpool.models.lora_module import LoraModule
-from specpool.perf.device_layout import Assignment, WorkerGroup, assign_devices
+from specpool.perf.device_layout import WorkerDevice, WorkerGroup, assign_devices
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 class Launch:
     target: Checkpoint
     drafts: dict[str, Checkpoint]  # by --draft. The draft workers' assignments are in the same order
-    assignments: list[Assignment]
+    assignments: list[WorkerDevice]
     http_port: int
     grpc_port: int
     lora_modules: Sequence[LoraModule] = ()  # as folders, so that every target loads the same revision
@@ -69,7 +69,7 @@ def preflight(args: Namespace) -> Launch:
 
     if is_emulated(args.target):
         roles = ["target"] * args.targets + ["draft"] * workers * len(drafts)
-        return Launch(target, drafts, [Assignment(role, "cpu", None, args.kv_cache_size) for role in roles], *ports)
+        return Launch(target, drafts, [WorkerDevice(role, "cpu", None, args.kv_cache_size) for role in roles], *ports)
 
     draft_device = args.draft_device or args.device
     gpu_bytes = [] if args.device == draft_device == "cpu" else free_gpu_bytes()

@@ -13,7 +13,7 @@ from specpool.models.checkpoint import Checkpoint
 from specpool.models.drafts import MTP
 from specpool.models.drafts.heads import Head
 from specpool.models.emulated import is_emulated
-from specpool.perf.device_layout import Assignment
+from specpool.perf.device_layout import WorkerDevice
 from specpool.spec_decode.proposer import SELF
 
 Flags = dict[str, object]  # by argparse's names for them
@@ -82,7 +82,7 @@ def worker_commands(args: Namespace, launch: Launch) -> Iterator[Command]:
         yield Command(assignment.role, flags)
 
 
-def _shared_devices(args: Namespace, assignments: list[Assignment]) -> dict[str, str]:
+def _shared_devices(args: Namespace, assignments: list[WorkerDevice]) -> dict[str, str]:
     """For each device that workers take turns on, a name that no other `serve` on this machine uses."""
     # Memory bandwidth is per core, so workers that would share cores are faster taking turns on all of them.
     cores, run = usable_cores(), secrets.token_hex(4)
@@ -105,7 +105,7 @@ def _draft_flags(args: Namespace, launch: Launch) -> Flags:
     return _given(args, _FOR_WORKERS) | own
 
 
-def _local_draft_flags(args: Namespace, launch: Launch, target: Assignment, drafts: list[Assignment]) -> Flags:
+def _local_draft_flags(args: Namespace, launch: Launch, target: WorkerDevice, drafts: list[WorkerDevice]) -> Flags:
     return _given(args, _FOR_DRAFTS) | {
         "device": target.device,
         "kv_cache_size": target.kv_bytes,

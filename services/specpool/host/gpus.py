@@ -32,7 +32,10 @@ def free_gpu_bytes() -> list[int]:
     """Each GPU's free memory. Only torch knows whether it can use them, so it is asked if there is a driver."""
     if not _driver():
         return []
-    result = subprocess.run([sys.executable, "-P", "-c", _ASK], capture_output=True, text=True, timeout=_TIMEOUT_S)
+    try:
+        result = subprocess.run([sys.executable, "-P", "-c", _ASK], capture_output=True, text=True, timeout=_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        raise StartupError(f"NVIDIA's driver has not answered in {_TIMEOUT_S} s; {_ON_THE_CPU}") from None
     if result.returncode:
         cause = result.stderr.strip().splitlines()[-1:]
         raise StartupError(f"cannot use the GPUs ({''.join(cause)}); {_ON_THE_CPU}")

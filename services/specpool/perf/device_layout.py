@@ -34,7 +34,7 @@ class WorkerGroup:
         return self.kv_token_bytes / self.count
 
 
-class Assignment(NamedTuple):
+class WorkerDevice(NamedTuple):
     role: str
     device: str  # the first, if it has several ranks
     shared: str | None  # what it takes turns on with others, if they do not fit side by side
@@ -47,7 +47,7 @@ def assign_devices(
     gpu_bytes: Sequence[int],
     kv_bytes: int | None,
     host_tier_bytes: int = 0,
-) -> list[Assignment]:
+) -> list[WorkerDevice]:
     """Targets come first, and each worker takes the emptiest GPUs. Memory that is shared is divided here, as workers
     that start together would each count the same free memory as their own.
     """
@@ -69,12 +69,12 @@ def assign_devices(
     for group, gpus in on_gpus:
         device, shared = f"cuda:{gpus[0]}", f"cuda-{gpus[0] // width}"
         if all(occupants[gpu] == 1 for gpu in gpus):
-            assignments.append(Assignment(group.role, device, None, kv_bytes))
+            assignments.append(WorkerDevice(group.role, device, None, kv_bytes))
         else:
             parts = {gpu: 1 / occupants[gpu] if kv_bytes else group.kv_weight / weights[gpu] for gpu in gpus}
             share = int(min(left[gpu] * part for gpu, part in parts.items()))
             budget = gpu_kv_budget(max(share + GPU_RESERVE_BYTES, 0), kv_bytes)
-            assignments.append(Assignment(group.role, device, shared, budget))
+            assignments.append(WorkerDevice(group.role, device, shared, budget))
 
     if processes := sum(group.ranks for group in on_cpu):
         fixed = defaultdict(int, {"the processes themselves": processes * (PROCESS_BYTES + ACTIVATION_BYTES)})
@@ -86,7 +86,7 @@ def assign_devices(
         sizes = kv_budgets(host_bytes, fixed, [each.kv_weight for each in ranks], kv_bytes)
         budgets = dict(zip(ranks, sizes, strict=True))
         assignments += (
-            Assignment(group.role, "cpu", "cpu" if len(on_cpu) > 1 else None, budgets[group]) for group in on_cpu
+            WorkerDevice(group.role, "cpu", "cpu" if len(on_cpu) > 1 else None, budgets[group]) for group in on_cpu
         )
     return assignments
 
