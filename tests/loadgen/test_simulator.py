@@ -102,6 +102,13 @@ def test_nobody_waits_for_a_draft_worker_that_is_full(own):
     assert usual["pools"]["target"]["accepted_tokens"] > 500
 
 
+def test_a_draft_on_the_targets_device_does_not_hold_up_a_first_token():
+    in_chunks = {"target_limits": BatchLimits(8, 32, 8), **IDEAL}
+    plain, local = (run(setup(0, 1, local_drafts=each, **in_chunks), 1, 6, 0.9).result for each in (False, True))
+    assert local["ttft_ms"]["p50"] == pytest.approx(plain["ttft_ms"]["p50"], rel=0.01)
+    assert local["tokens_per_s"] > 1.5 * plain["tokens_per_s"]
+
+
 def test_links_matter_once_requests_move():
     slow, fast = (run(setup(0, 2, policy=Restless(), link_bytes_per_s=gbps / 8e-9), 24, 24) for gbps in (1, 400))
     assert slow.result["pools"]["target"]["kv_bytes_received"] > 0

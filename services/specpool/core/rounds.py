@@ -11,7 +11,7 @@ from specpool.core.node import Clock
 from specpool.core.observer import Observer
 from specpool.core.request import TargetRequest
 from specpool.core.scheduler import is_prefilling
-from specpool.core.speculator import CATCH_UP, NO_ASK, Speculator
+from specpool.core.speculator import NO_ASK, Speculator
 from specpool.core.waits import Cause
 from specpool.v1.pool_pb2 import DraftReply
 
@@ -46,8 +46,8 @@ class Rounds:
         if request.generated and not (is_prefilling(request) or request.is_one_round or request.awaits_grammar):
             self.next(request)
             return
-        if self._speculator.is_worth_drafting(request):  # so a draft worker prefills while the target does
-            self._drafts.ask(request, CATCH_UP)
+        if self._speculator.is_worth_drafting(request):
+            self._drafts.ask(request, self._speculator.first_ask(request))
             request.speculating.promise = math.inf if self._drafts.is_live else 0.0
         self._make_ready(request)
 

@@ -160,6 +160,12 @@ class Speculator:
         own.seen = max(own.seen, request.computed * self._decision.pays)
         return is_worth
 
+    def first_ask(self, request: TargetRequest) -> Ask:
+        """A draft worker prefills while the target does. On the same device that saves no time, and may be wasted if
+        this is the first of a burst, so there it waits for its first order."""
+        drafts = self._decision.drafts
+        return NO_ASK if request.speculating.k is None and drafts and drafts.shares_device else CATCH_UP
+
     def next_round(self, request: TargetRequest) -> Ask:
         """What to ask of the drafts. A round adds one token of the target's own, so the last is never drafted."""
         own, most = request.speculating, request.last_length - len(request.tokens) - 1
