@@ -85,7 +85,7 @@ def test_a_draft_that_does_not_fit_beside_its_target_gets_a_device_that_is_count
 
 
 def test_a_gain_that_the_timings_do_not_agree_on_is_a_near_tie(advise, tmp_path):
-    released = read_measurements(CHART.parents[1] / "benchmarks/data/cpu-measurements-0.json")  # it has no repeats
+    released = read_measurements(Path(__file__).with_name("measurements-0.1.0.json"))  # it has no repeats
     measured, fast = released.model_dump(), named_profile(FAST).model_dump()
     slow = fast["draft"] | {"pass_ms_by_tokens": {1: 100, 256: 1000}}
     measured["drafts"][0] |= {"profile": fast, "repeats": [(fast["target"], each) for each in (fast["draft"], slow)]}

@@ -227,7 +227,7 @@ def test_advise_measures_and_simulates_each_prompt_once(tmp_path):
     sample = _sample(Namespace(prompts=prompt_file(tmp_path, "a", "a", "b", "a"), **flags))
     assert [(number, request.prompt) for number, request in sample] == [(1, "a"), (3, "b")]
 
-    saved = read_measurements(Path(__file__).parents[2] / "benchmarks/data/cpu-measurements-0.json")
+    saved = read_measurements(Path(__file__).with_name("measurements-0.1.0.json"))
     draft = saved.drafts[0].model_copy(update={"guesses": saved.drafts[0].guesses * 2})
     doubled = saved.model_copy(update={"answers": saved.answers * 2})
     assert doubled.scripts(draft) == saved.scripts(saved.drafts[0])
