@@ -96,7 +96,7 @@ def test_a_draft_that_is_always_late_is_waited_for_only_once():
 
 
 def test_one_draft_step_serves_two_targets():
-    bed, served = Testbed(Shape(targets=2, drafts=1, limits=BatchLimits(4, 512, 4), speculation=FIXED)), []
+    bed, served = Testbed(Shape(targets=2, drafts=1, speculation=FIXED)), []
 
     def note(worker, step):
         if worker.role == "draft":
