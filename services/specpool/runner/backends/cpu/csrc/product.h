@@ -82,7 +82,7 @@ class Band {
     int panels = kStreamPanels;
     while (rows() > most_rows(panels)) --panels;
     // 4-bit panels take turns with the registers, so more rows leave room for several too.
-    return kSpreads && (matrix_.format == kInt4 || matrix_.format == kMxfp4) ? std::max(panels, 3) : panels;
+    return kLanes == 16 && (matrix_.format == kInt4 || matrix_.format == kMxfp4) ? std::max(panels, 3) : panels;
   }
   // Its share of the call's packing buffer: the activations in any format, and then any scales of theirs.
   size_t floats() const { return size_t(rows()) * matrix_.depth + ceil_div(rows() * matrix_.groups(), 16) * 16; }
@@ -103,7 +103,8 @@ class Band {
   }
 
  private:
-  static constexpr size_t kStreamAheadBytes = Ahead::kPageBytes + (kSpreads ? Ahead::kWindowBytes : 0);
+  static constexpr size_t kStreamAheadBytes =
+      kSpreads ? Ahead::kPageBytes + Ahead::kWindowBytes : kLanes / 8 * Ahead::kPageBytes;
 
   bool on_amx() const { return kHasAmx && matrix_.format == kBfloat16; }
   // AMX's tiles are all full but the last, since a change of shape is slow.

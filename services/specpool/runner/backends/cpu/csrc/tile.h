@@ -29,9 +29,13 @@ using Scale = std::conditional_t<std::is_same_v<Weight, Mxfp4>, uint8_t, float>;
 // A tile's activations are stored as [depth / kChunk][rows][kChunk], so that one pointer reaches all of its rows.
 constexpr int kChunk = 16;
 constexpr int kTileRows = (kRegisters - 4) / 2;  // leaves two registers for weights, one for a row and one for a mask
-// Few rows take several panels at once. With AVX-512, rows that leave no room for six do best with one panel whose
-// fetches are spread.
+// Few rows take several panels at once. On Intel's AVX-512, rows that leave no room for six do best with one panel
+// whose fetches are spread. That costs Zen 5 up to a fifth, and only AMD's CPUs choose the bfloat16 dot product.
+#ifdef SPECPOOL_BF16_DOT
+constexpr bool kSpreads = false;
+#else
 constexpr bool kSpreads = kLanes == 16;
+#endif
 constexpr int kStreamPanels = kSpreads ? 6 : 3;
 constexpr int most_rows(int panels) { return kTileRows / (kSpreads && panels > 1 ? kStreamPanels : panels); }
 // A tile starts at a multiple of this depth. It is MOST_GROUP in weights/weight.py.
@@ -80,7 +84,7 @@ struct Ahead {
 
   const char* next;
   size_t step;  // bytes for each pair of depths
-  // One core gets more from memory by reading several pages at once. With this, each aligned window is still
+  // An Intel core gets more from memory by reading several pages at once. With this, each aligned window is still
   // fetched whole, but a chunk's pairs each take their share from a page of their own.
   bool spreads;
 
