@@ -18,6 +18,7 @@ CASES = {
     "one client": (setup(1, 1, k=4), 1),
     "one client, with slow messages": (setup(1, 1, k=4, host_speed=0.25), 1),
     "a draft that five targets wait for": (setup(1, 5, k=4), 50),
+    "a draft for each target": (setup(4, 4, k=4), 20),
     "more drafts than targets": (setup(3, 2, 0.7, k=3), 20),
     "full batches": (setup(1, 1, 0.7, k=2, batch_size=16), 64),
     "a slow draft, in two groups": (setup(2, 1, k=2, profile=SLOW), 8),
@@ -34,11 +35,11 @@ def test_goodput_is_predicted_within_a_tenth(own, clients):
     assert predicted.goodput == pytest.approx(simulated(own, clients), rel=0.1)
 
 
-@pytest.mark.parametrize(("acceptance", "clients"), [(0.9, 30), (0.5, 60)])
-def test_the_planners_split_is_within_a_twentieth_of_the_best(acceptance, clients):
-    hardware, budget = setup(0, 1, acceptance).hardware(), Budget(5, Bounds(0, 5), Bounds(1, 5))
+@pytest.mark.parametrize(("devices", "acceptance", "clients"), [(5, 0.9, 30), (5, 0.5, 60), (6, 0.9, 12)])
+def test_the_planners_split_is_within_a_twentieth_of_the_best(devices, acceptance, clients):
+    hardware, budget = setup(0, 1, acceptance).hardware(), Budget(devices, Bounds(0, 5), Bounds(1, 6))
     plan = Planner(hardware, demand(clients), Objectives(), budget).plan()
-    goodputs = {Split(m, 5 - m): simulated(setup(m, 5 - m, acceptance), clients) for m in range(4)}
+    goodputs = {Split(m, devices - m): simulated(setup(m, devices - m, acceptance), clients) for m in range(4)}
     assert goodputs[plan.split] >= 0.95 * max(goodputs.values()) > min(goodputs.values())
 
 

@@ -18,10 +18,9 @@ from specpool.perf.rounds import tokens_per_round
 _GATEWAYS = 2  # that a step's tokens go to
 _STEPS = 3  # towards the size at which a draft worker's batches and its time for them agree
 _RESIDUAL = 0.5  # of its batch, that a busy draft worker has left when an order comes
-# Waits that are fitted to simulated pools of 1 to 7 devices, at other acceptances than the benchmarks'.
-_SLOWEST = 0.3  # of a draft worker's batch: how much longer the slowest of many takes than one
+# Waits that are fitted to simulated pools of 2 to 10 devices, at other acceptances and loads than the benchmarks'.
 _STRAY = 0.08  # of a target's step, for the requests that a busy draft worker has parted from their group
-_UNEVEN = 0.25  # of a target's pass, for a second group that is not quite in step with the first
+_UNEVEN = 0.4  # of a target's pass, for a second group that is not quite in step with the first
 
 
 class DraftKind(NamedTuple):
@@ -81,6 +80,12 @@ class Scene:
     stretch: float = 1.0
     lateness: float = 1.0
 
+    @property
+    def own_workers(self) -> float:
+        """This target's share of the draft workers. Below one, it shares a worker with other targets."""
+        assert self.drafts
+        return self.drafts.workers * self.pool_share
+
     def goodput(self, k: int) -> float:
         """While it decodes. This is the exchange rate between its time and tokens, since more tokens bring more
         prompts."""
@@ -136,32 +141,29 @@ class Scene:
             turns = max(group / drafts.batch_size, 1)
             return Trip(turns * self._drafting_s(group / turns, passes), host_s + host.work_s(group) + messages_s, 0)
 
-        # A group is dealt out over the draft workers, and waits for the slowest of them.
-        everyone = max(self.drafted / self.pool_share, 1)
-        workers, fan_out = min(drafts.workers, everyone), min(drafts.workers, group)
-        held, piece = everyone / workers, min(group / fan_out, drafts.batch_size)
+        # A target keeps to one draft worker, unless there are enough for it to have several to itself.
+        fan_out = min(max(self.own_workers, 1), group)
+        held, piece = max(self.drafted / self.own_workers, 1), min(group / fan_out, drafts.batch_size)
         others, here_s = max(held / piece - 1, 0), pass_s + host_s
         batch, messages_s = piece, (1.5 + fan_out / 2) * host.message_s
         prompts = self.prompt_tokens / self.answer_tokens * tokens_per_round(self.acceptance, passes)
         prompt_s = prompts * drafts.cost.prefill_s(0, 1)  # for each request and round
-        # This target's own prompts do not delay it there, since it computes them at the same time.
         for _ in range(_STEPS):
-            drafting_s = self._drafting_s(batch, passes) + batch * prompt_s * (1 - self.pool_share)
+            drafting_s = self._drafting_s(batch, passes) + batch * prompt_s
             turn_s = drafting_s + host.work_s(batch)
             round_s = max(here_s + messages_s + turn_s, groups * pass_s)
             busy = min(others * turn_s / round_s, 1)
-            waiting_s = busy * (turn_s * (_RESIDUAL + _SLOWEST * (1 - 1 / fan_out)) + _STRAY * here_s * (1 - 1 / group))
+            waiting_s = busy * (_RESIDUAL * turn_s + _STRAY * here_s * (1 - 1 / group))
             # Its next batch takes in whatever has come during this one.
             batch = min(max(held * turn_s / (round_s + waiting_s), piece), held, drafts.batch_size)
         full = min(held, drafts.batch_size)
         least_s = held * ((self._drafting_s(full, passes) + host.work_s(full)) / full + prompt_s)
-        least_s -= self.drafted * prompts * self.cost.prefill_s(0, 1)  # which holds up the target, and gives them time
         return Trip(drafting_s, host_s + host.work_s(batch) + messages_s + waiting_s, least_s)
 
     def fixed_share(self) -> float:
         """Of a draft pass: what is saved only if the whole batch goes without it."""
         assert self.drafts
-        held = self.drafted if self.drafts.shares_device else self.drafted / self.pool_share / self.drafts.workers
+        held = self.drafted if self.drafts.shares_device else self.drafted / self.own_workers
         return min(self._drafting_s(1, 1) / self._drafting_s(max(held, 1), 1), 1)
 
     def absence_s(self, passes: int) -> float:

@@ -272,7 +272,7 @@ class Controller:
             prices=prices,
             saving_s=(1 / plain.goodput - 1 / goodput) * share,
             sure_saving_s=(1 / plain.goodput - doubt / goodput) * share,
-            catch_up_share=1 if drafts.shares_device else min(1 / (drafts.workers * scene.pool_share), 1),
+            catch_up_share=1 if drafts.shares_device else min(1 / scene.own_workers, 1),
             wait_s=scene.absence_s(len(prices.token)) + worth_s,
             delay_s=scene.trip(scene.groups(k), k, k).delay_s,
         )
