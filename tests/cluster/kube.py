@@ -72,23 +72,31 @@ class Cluster:
         return not result.returncode
 
     @contextlib.contextmanager
-    def placed_pods(self, selector):
-        """Yields a list, which at the end has the number of these pods on a node, after every change to any."""
-        columns = '{.type} {.object.metadata.name} {.object.status.phase} {.object.spec.nodeName}{"\\n"}'
-        words = ("get", "pods", f"--selector={selector}", "--watch", "--output-watch-events", f"-o=jsonpath={columns}")
-        command, environment = self._command(self._kubectl, words)
-        counts, placed = [], set()
+    def watching(self, *words, columns):
+        """Yields a list, which at the end has these columns of every change to the objects."""
+        output = f'--output=jsonpath={columns}{{"\\n"}}'
+        command, environment = self._command(self._kubectl, ("get", *words, "--watch", "--output-watch-events", output))
+        rows = []
         with tempfile.TemporaryFile("w+") as events, subprocess.Popen(command, env=environment, stdout=events) as watch:
             try:
-                yield counts
+                yield rows
                 assert watch.poll() is None, "the watch has ended early"
             finally:
                 watch.terminate()
             events.seek(0)
-            for kind, name, phase, *node in map(str.split, events):
-                is_placed = node and kind != "DELETED" and phase not in ("Succeeded", "Failed")
-                (placed.add if is_placed else placed.discard)(name)
-                counts.append(len(placed))
+            rows += map(str.split, events)
+
+    @contextlib.contextmanager
+    def placed_pods(self, selector):
+        """Yields a list, which at the end has the number of these pods on a node, after every change to any."""
+        columns = "{.type} {.object.metadata.name} {.object.status.phase} {.object.spec.nodeName}"
+        counts, placed = [], set()
+        with self.watching("pods", f"--selector={selector}", columns=columns) as rows:
+            yield counts
+        for kind, name, phase, *node in rows:
+            is_placed = node and kind != "DELETED" and phase not in ("Succeeded", "Failed")
+            (placed.add if is_placed else placed.discard)(name)
+            counts.append(len(placed))
 
     def secret(self, name):
         return {key: base64.b64decode(value).decode() for key, value in self.get("secret", name)["data"].items()}

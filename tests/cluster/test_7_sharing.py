@@ -106,6 +106,29 @@ def test_a_release_that_is_uninstalled_leaves_its_devices_to_the_other(releases,
     assert max(counts) == DEVICES
 
 
+def test_a_member_keeps_its_pods_while_its_budget_is_gone(releases, cluster):
+    red, _ = releases
+    before = serving(red)
+    cluster.kubectl("delete", "gpubudget", "gpus")
+    eventually(lambda: readiness(red) == "BudgetUnreadable")
+    set_budget(cluster, DEVICES)
+    eventually(lambda: readiness(red) == "Serving" and budget(cluster) == ("WithinBudget", {"red": DEVICES}))
+    assert serving(red) == before
+
+
+def test_a_member_shrinks_to_a_lowered_budget_which_says_so_meanwhile(releases, load, cluster):
+    red, _ = releases
+    with cluster.watching("gpubudget", "gpus", columns="{.object.status.conditions[0].reason}") as reasons:
+        red.upgrade({"autoscaler": {"target": {"minReplicas": 1}}})
+        set_budget(cluster, DEVICES - 1)
+        eventually(lambda: budget(cluster) == ("WithinBudget", {"red": DEVICES - 1}))
+    assert ["Shrinking"] in reasons
+    load.assert_unharmed()
+    set_budget(cluster, DEVICES)
+    red.upgrade({"autoscaler": {"target": {"minReplicas": DEVICES}}})
+    eventually(lambda: len(serving(red)) == DEVICES)
+
+
 def test_a_new_model_takes_requests_as_its_targets_come_and_none_fails(releases, load, cluster):
     red, _ = releases
     (old,) = red.pods("gateway")
