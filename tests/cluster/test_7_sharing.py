@@ -120,8 +120,8 @@ def test_a_member_shrinks_to_a_lowered_budget_which_says_so_meanwhile(releases, 
     red, _ = releases
     with cluster.watching("gpubudget", "gpus", columns="{.object.status.conditions[0].reason}") as reasons:
         red.upgrade({"autoscaler": {"target": {"minReplicas": 1}}})
-        set_budget(cluster, DEVICES - 1)
-        eventually(lambda: budget(cluster) == ("WithinBudget", {"red": DEVICES - 1}))
+        set_budget(cluster, 1)
+        eventually(lambda: budget(cluster) == ("WithinBudget", {"red": 1}))
     assert ["Shrinking"] in reasons
     load.assert_unharmed()
     set_budget(cluster, DEVICES)
