@@ -20,7 +20,7 @@ _STEPS = 3  # towards the size at which a draft worker's batches and its time fo
 _RESIDUAL = 0.5  # of its batch, that a busy draft worker has left when an order comes
 # Waits that are fitted to simulated pools of 2 to 10 devices, at other acceptances and loads than the benchmarks'.
 _STRAY = 0.08  # of a target's step, for the requests that a busy draft worker has parted from their group
-_UNEVEN = 0.4  # of a target's pass, for a second group that is not quite in step with the first
+_UNEVEN = 0.25  # of a target's pass, for a second group that is not quite in step with the first
 
 
 class DraftKind(NamedTuple):
@@ -148,8 +148,9 @@ class Scene:
         batch, messages_s = piece, (1.5 + fan_out / 2) * host.message_s
         prompts = self.prompt_tokens / self.answer_tokens * tokens_per_round(self.acceptance, passes)
         prompt_s = prompts * drafts.cost.prefill_s(0, 1)  # for each request and round
+        foreign = max(1 - self.own_workers, 0)  # of its prompts. This target's own count in `sustained`
         for _ in range(_STEPS):
-            drafting_s = self._drafting_s(batch, passes) + batch * prompt_s
+            drafting_s = self._drafting_s(batch, passes) + batch * prompt_s * foreign
             turn_s = drafting_s + host.work_s(batch)
             round_s = max(here_s + messages_s + turn_s, groups * pass_s)
             busy = min(others * turn_s / round_s, 1)
@@ -158,6 +159,7 @@ class Scene:
             batch = min(max(held * turn_s / (round_s + waiting_s), piece), held, drafts.batch_size)
         full = min(held, drafts.batch_size)
         least_s = held * ((self._drafting_s(full, passes) + host.work_s(full)) / full + prompt_s)
+        least_s -= self.drafted * prompts * self.cost.prefill_s(0, 1)  # which holds up the target, and gives them time
         return Trip(drafting_s, host_s + host.work_s(batch) + messages_s + waiting_s, least_s)
 
     def fixed_share(self) -> float:
@@ -199,6 +201,7 @@ class Scene:
             return 0
         at_once = min(max(tokens, self.prompt_tokens), self.limits.max_tokens)
         prompts_s = tokens / at_once * (self.pass_s(groups, k, at_once) - self.pass_s(groups, k))
-        if k and self.drafts and self.drafts.shares_device:
-            prompts_s += tokens * self.drafted / self.requests * self.drafts.cost.prefill_s(0, 1)
+        if k and self.drafts:  # a draft worker reads this target's prompts too, and several do so side by side
+            share = 1 if self.drafts.shares_device else min(self.own_workers, 1 / self.own_workers)
+            prompts_s += share * tokens * self.drafted / self.requests * self.drafts.cost.prefill_s(0, 1)
         return prompts_s
