@@ -85,7 +85,7 @@ def predict(hardware: Hardware, demand: Demand, split: Split) -> Prediction:
     targets = min(split.targets, requests)  # the rest have nothing to do
     own = min(requests / targets, target.holds(demand.context))
     shape = demand.context, demand.prompt_tokens, max(demand.answer_tokens, 1)
-    plain = Scene(target.cost, target.limits, hardware.host, own, *shape, pool_share=1 / targets)
+    plain = Scene(target.cost, target.limits, hardware.host, own, *shape, pool_share=_pool_share(split.drafts, targets))
     scenes = [
         replace(plain, drafts=drafts, drafted=min(own, drafts.holds), acceptance=hardware.acceptance)
         for drafts in _kinds(hardware, demand, split)
@@ -111,6 +111,14 @@ def at_its_rate(hardware: Hardware, demand: Demand, split: Split) -> Demand:
         requests = demand.tokens_per_s * predict(hardware, demand, split).token_s
         demand = replace(demand, requests=min(max(requests, 1), most))
     return demand
+
+
+def _pool_share(drafts: int, targets: float) -> float:
+    """Where the targets do not divide evenly among the draft workers, more of them are on the busier ones."""
+    if not 0 < drafts < targets:
+        return 1 / targets
+    each = targets / drafts
+    return 1 / (targets + drafts * (each % 1) * (-each % 1) / each)
 
 
 def _kinds(hardware: Hardware, demand: Demand, split: Split) -> list[Drafts]:
