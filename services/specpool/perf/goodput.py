@@ -18,7 +18,7 @@ from specpool.perf.rounds import tokens_per_round
 _GATEWAYS = 2  # that a step's tokens go to
 _STEPS = 3  # towards the size at which a draft worker's batches and its time for them agree
 _RESIDUAL = 0.5  # of its batch, that a busy draft worker has left when an order comes
-# Waits that are fitted to simulated pools of 2 to 10 devices, at other acceptances and loads than the benchmarks'.
+# Waits that are fitted to simulated pools of 1 to 7 devices, at other acceptances than the benchmarks'.
 _STRAY = 0.08  # of a target's step, for the requests that a busy draft worker has parted from their group
 _UNEVEN = 0.25  # of a target's pass, for a second group that is not quite in step with the first
 
