@@ -36,6 +36,11 @@ struct HardwareTiles {
   static INLINE void load(const void* from, size_t stride_bytes) {
     asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride_bytes), "i"(kTile) : "memory");
   }
+  // The same, for what should not push other data out of L1.
+  template <int kTile>
+  static INLINE void stream(const void* from, size_t stride_bytes) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride_bytes), "i"(kTile) : "memory");
+  }
   template <int kTile>
   static INLINE void store(void* to, size_t stride_bytes) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride_bytes), "i"(kTile) : "memory");
@@ -69,6 +74,10 @@ class PlainTiles {
   static void load(const void* from, size_t stride_bytes) {
     for (int r = 0; r < rows(kTile); ++r)
       tiles_[kTile][r] = read_as<Vec>(static_cast<const char*>(from) + r * stride_bytes);
+  }
+  template <int kTile>
+  static void stream(const void* from, size_t stride_bytes) {
+    load<kTile>(from, stride_bytes);
   }
   template <int kTile>
   static void store(void* to, size_t stride_bytes) {

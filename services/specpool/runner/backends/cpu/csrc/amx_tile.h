@@ -50,27 +50,29 @@ void multiply_amx_tile(int rows, const Tile<Weight> tile) {
   }
 
   const Bfloat16* x = tile.activations;
-  Ahead ahead = tile.ahead;
+  // Fetches are always spread, a whole chunk at a time. A tile that has only a share to fetch takes a chunk less often.
+  const char* due = tile.ahead.next;
+  Ahead ahead{due - reinterpret_cast<uintptr_t>(due) % (Ahead::kPages * kStride), kStride, true};
   alignas(64) Bfloat16 padded[kAmxDepth * kPanel];
   for (int k = 0; k < tile.depth; k += kAmxDepth, x += rows * kAmxDepth) {
     // A tile's load waits for all of its rows, and the next load for its product, so weights must be in cache by then.
-    UNROLL for (int chunk = 0; chunk < kAmxDepth / kChunk; ++chunk) {
+    for (due += kAmxDepth / 2 * tile.ahead.step; ahead.next < due;) {
       const char* far = ahead.take_chunk();
-      for (size_t at = 0; at < kChunk / 2 * ahead.stride(); at += std::max(ahead.stride(), kStride))
-        UNROLL for (size_t byte = 0; byte < kStride; byte += 64) _mm_prefetch(far + at + byte, _MM_HINT_T1);
+      UNROLL for (size_t page = 0; page < Ahead::kWindowBytes; page += Ahead::kPageBytes)
+        UNROLL for (size_t byte = 0; byte < kStride; byte += 64) _mm_prefetch(far + page + byte, _MM_HINT_T1);
     }
     const Bfloat16* weights = tile.weights + size_t(k) * kPanel;
     if (tile.depth - k < kAmxDepth) {  // what follows the panel may be unmapped, or hold a NaN
       std::fill(std::copy_n(weights, (tile.depth - k) * kPanel, padded), std::end(padded), Bfloat16{});
       weights = padded;
     }
-    Tiles::template load<kUpperRows>(x, kRowBytes);
+    Tiles::template stream<kUpperRows>(x, kRowBytes);  // so that a slice of weights stays in L1 for the next tile
     Tiles::template load<kWeightHalves>(weights, kStride);
     Tiles::template multiply<kUpperSums, kUpperRows, kWeightHalves>();
     Tiles::template load<kWeightHalves + 1>(weights + kPanel, kStride);
     Tiles::template multiply<kUpperSums + 1, kUpperRows, kWeightHalves + 1>();
     if (!is_tall) continue;
-    Tiles::template load<kLowerRows>(x + kAmxRows * kAmxDepth, kRowBytes);
+    Tiles::template stream<kLowerRows>(x + kAmxRows * kAmxDepth, kRowBytes);
     Tiles::template multiply<kLowerSums, kLowerRows, kWeightHalves>();
     Tiles::template multiply<kLowerSums + 1, kLowerRows, kWeightHalves + 1>();
   }
