@@ -1,7 +1,8 @@
 """How each entrant of the race is started.
 
-The peers' settings are the fastest that trials on other prompts found, on two Ice Lake cores and on two Zen 5 cores.
-Tune them again before racing on another kind of CPU. On Zen 5, zentorch made vLLM slower, and compiling was not tried.
+The peers' settings are the fastest that trials on other prompts found, on two cores each of Ice Lake, Zen 5 and
+Sapphire Rapids. Tune them again before racing on another kind of CPU. On Zen 5, zentorch made vLLM slower, and
+compiling was not tried.
 """
 
 import json
@@ -71,7 +72,8 @@ def entrants(
     if llama_folder and model == "target":
         # The draft model pays only where a pass waits on memory, which is for one client.
         ngram = _llama_speculation("ngram-simple")
-        least = 0.3 if "avx512-bf16" in runnable_kernels() else 0.5  # long drafts cost less with bf16 instructions
+        # Long drafts cost less with AMD's bf16 instructions.
+        least = {"avx512-bf16": 0.3, "amx": 0.6}.get(next(iter(runnable_kernels()), ""), 0.5)
         for name, base, confidence in (("llama-spec", LLAMA_PLAIN, least), (Q8_PEERS[1], Q8_PEERS[0], 0.6)):
             if base in found:
                 found[name] = _llama(files[base], alone=_llama_drafts(llama_folder, confidence), crowded=ngram)
@@ -142,7 +144,9 @@ def _vllm(venv: Path, speculation: Mapping[str, object] | None = None) -> Entran
         bf16 = "avx512-bf16" in runnable_kernels() or (clients == 1 and not speculation)
         command = [str(venv / "bin/vllm"), "serve", TARGET, "--host", "127.0.0.1"]
         command += ["--dtype", "bfloat16" if bf16 else "float32", "--max-model-len", "4096"]
-        command += ["--max-num-seqs", str(CLIENTS), "--enforce-eager"]  # compiling gained nothing on Ice Lake
+        command += ["--max-num-seqs", str(CLIENTS)]
+        if "amx" not in runnable_kernels():  # compiling gained nothing on Ice Lake, and a fifth on Sapphire Rapids
+            command.append("--enforce-eager")
         if speculation:
             command += ["--speculative-config", json.dumps(speculation)]
         return Launch(tuple(command), environment=environment)
