@@ -109,3 +109,9 @@ def test_the_search_finds_what_trying_every_split_does():
             assert found.prediction.goodput >= 0.99 * max(
                 predict(hardware, demand(requests), s).goodput for s in splits
             )
+
+
+def test_a_small_split_is_found_though_more_targets_would_miss_the_objective():
+    planner = Planner(replace(HARDWARE, acceptance=0.9), demand(16), Objectives(2, 0.0152), budget(8))
+    assert not planner.meets(Split(1, 4))
+    assert planner.plan().split == (1, 2)

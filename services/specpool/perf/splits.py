@@ -12,6 +12,7 @@ _HEADROOM = 0.9  # of each objective, that a split must keep to before it may re
 _WORTH_MOVING = 1.03  # a change of split reloads models, so a smaller gain in goodput is left alone
 _RATE_TOLERANCE = 0.97  # a saturated pool serves exactly its rate, and noise must not make that look short
 _LEAST_STEP, _SATURATED = 1.1, 1.005  # so many more requests must bring at least so much more goodput
+_TRIED_IN_TURN = 8  # counts of targets. Higher ones are bisected
 
 
 @dataclass(frozen=True)
@@ -141,10 +142,18 @@ class Planner:
         for drafts in self._draft_counts():
             if found and budget.cost(Split(drafts, budget.targets.least)) > min(map(budget.cost, found)):
                 break
-            splits = [Split(drafts, n) for n in range(budget.targets.least, budget.most_targets(drafts) + 1)]
-            index = bisect_left(splits, True, key=lambda split: self.meets(split, share))
-            found += filter(self._uses_its_drafts, splits[index : index + 1])
+            if (split := self._with_fewest_targets(drafts, share)) and self._uses_its_drafts(split):
+                found.append(split)
         return min(found, key=lambda split: (budget.cost(split), -self._predict(split).goodput), default=None)
+
+    def _with_fewest_targets(self, drafts: int, share: float) -> Split | None:
+        """In a small pool more targets can be slower, since each takes its own turn on a draft worker."""
+        budget, meets = self._budget, partial(self.meets, share=share)
+        splits = [Split(drafts, n) for n in range(budget.targets.least, budget.most_targets(drafts) + 1)]
+        if small := next(filter(meets, splits[:_TRIED_IN_TURN]), None):
+            return small
+        index = bisect_left(splits, True, lo=_TRIED_IN_TURN, key=meets)
+        return splits[index] if index < len(splits) else None
 
     def _draft_counts(self) -> Iterator[int]:
         """Every small count, and then steps of an eighth."""
