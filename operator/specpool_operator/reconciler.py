@@ -42,6 +42,7 @@ class Reconciler:
         self.decision: ScalingDecision | None = None
         self.scalings = 0
         self._kube = kube
+        self._held = 0.0  # by its pods, as of the last time that nothing kept it from its budget
 
     def reconcile(self, resource: Json, duplicates: Sequence[Json]) -> None:
         """`duplicates` are younger resources that name the same target Deployment."""
@@ -52,6 +53,7 @@ class Reconciler:
         if not self.autoscaler:
             logger.info("%s: holding the lease %s", name, self.lease.name)
             self.autoscaler = Autoscaler(split_of(resource, "wanted") or split_of(resource, "desired"))
+            self._held = 0.0
         for other in duplicates:
             self._report(other, failure_of(other, "Duplicate", f"{name} already scales this Deployment", _now()))
 
@@ -72,8 +74,9 @@ class Reconciler:
         name, policy, status = resource["metadata"]["name"], settings.policy, _pool_status(settings)
         # The budget is read last, so that another member has the least time to write before this one does.
         shared, trouble = self._shared_budget(settings)
+        self._held = max(pools.held(policy.budget), self._held if trouble else 0)
         running = policy.budget.cost(pools.replicas)
-        allowance = room = running if trouble else math.inf
+        allowance, room = (running, min(running, self._held)) if trouble else (math.inf, math.inf)
         allowance = shared.allowance(name, running) if shared else allowance
         decision = self.decision = self.autoscaler.step(time.monotonic(), policy, pools, status, allowance)
         _trace(decision, pools)
@@ -101,7 +104,7 @@ class Reconciler:
                 deployments[role].lift_gate(pod)
 
     def _shared_budget(self, settings: Settings) -> tuple[SharedBudget | None, Condition | None]:
-        """The budget, or why it cannot be had. Without it the pool keeps its size, so a wrong name stops no pod."""
+        """The budget, or why it cannot be had. Without it the pool keeps the devices that it has, and gets no more."""
         try:
             return SharedBudget(self._kube, name) if (name := settings.shared_budget) else None, None
         except KubeError as error:

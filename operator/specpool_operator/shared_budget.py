@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from datetime import datetime
 
-from specpool_operator.conditions import Condition, conditions_of
+from specpool_operator.conditions import Condition, conditions_of, reason_of
 from specpool_operator.deployments import live_pods
 from specpool_operator.kube import Json, Kube
 from specpool_operator.shares import Claim, allowance, room, shares
@@ -20,13 +20,16 @@ class SharedBudget:
         entries = self._object.get("status", {}).get("members", [])
         self._selectors: dict[str, Sequence[str]] = {each["name"]: each["selectors"] for each in entries}
         # Listed after the budget was read, or a member that had just joined would seem to have left.
-        budgets = {each["metadata"]["name"]: each["spec"].get("sharedBudget") for each in kube.autoscalers()}
+        autoscalers = {each["metadata"]["name"]: each for each in kube.autoscalers()}
         self._claims: dict[str, Claim] = {}
         for claim in map(_claim, entries):
-            if budgets.get(claim.name) == name:
+            if not (autoscaler := autoscalers.get(claim.name)):
+                if any(live_pods(kube, each) for each in self._selectors[claim.name]):
+                    self._claims[claim.name] = Claim(claim.name, claim.held)
+            elif autoscaler["spec"].get("sharedBudget") == name:
                 self._claims[claim.name] = claim
-            elif claim.name not in budgets and any(live_pods(kube, each) for each in self._selectors[claim.name]):
-                self._claims[claim.name] = Claim(claim.name, claim.held)  # it has been deleted, and its pods not yet
+            elif _is_between_budgets(autoscaler):
+                self._claims[claim.name] = replace(claim, least=claim.held, needs=claim.held, wants=claim.held)
 
     def allowance(self, member: str, running: float) -> float:
         """By its claim as last recorded, or else by what it runs."""
@@ -69,6 +72,13 @@ class SharedBudget:
         parts = ", ".join(f"{name} {share:g}" for name, share in given.items())
         message = f"{held:g} of {self._devices:g} devices are held; the shares are {parts}"
         return Condition(held <= self._devices, "WithinBudget" if held <= self._devices else "Shrinking", message)
+
+
+def _is_between_budgets(autoscaler: Json) -> bool:
+    """Whether it names a budget that it has not yet read, as after a typo. Its pods stay meanwhile."""
+    status = autoscaler.get("status", {})
+    is_new = status.get("observedGeneration") != autoscaler["metadata"]["generation"]
+    return bool(autoscaler["spec"].get("sharedBudget")) and (is_new or reason_of(status, "Ready") == "BudgetUnreadable")
 
 
 def _claim(entry: Json) -> Claim:

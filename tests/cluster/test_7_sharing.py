@@ -97,6 +97,24 @@ def test_a_request_is_held_until_a_device_has_changed_hands(releases, load, clus
     assert max(counts) == DEVICES
 
 
+def test_a_member_that_misnames_its_budget_keeps_its_devices_and_gets_no_more(releases, cluster):
+    red, blue = releases
+    blue.upgrade({"autoscaler": {"target": {"minReplicas": 1}}})
+    eventually(lambda: readiness(blue) == "Serving" and budget(cluster)[1]["blue"] == 1)
+    with cluster.placed_pods(WORKERS) as counts:
+        blue.upgrade({"autoscaler": {"sharedBudget": "gpsu", "target": {"minReplicas": 2}}})
+        red.upgrade({"autoscaler": {"target": {"minReplicas": DEVICES}}})
+        eventually(lambda: readiness(blue) == "BudgetUnreadable" and len(blue.pods("target")) == 2)
+        eventually(lambda: budget(cluster) == ("Oversubscribed", {"red": DEVICES - 1, "blue": 1}))
+        (before,) = serving(blue)
+        blue.upgrade({"autoscaler": {"target": {"minReplicas": 1}}})
+        cluster.kubectl("delete", "pod", before)
+        eventually(lambda: len(blue.pods("target")) == 1 and serving(blue))
+        blue.upgrade({"autoscaler": {"sharedBudget": "gpus"}})
+        eventually(lambda: readiness(blue) == "Serving")
+    assert max(counts) == DEVICES
+
+
 def test_a_release_that_is_uninstalled_leaves_its_devices_to_the_other(releases, cluster):
     red, blue = releases
     with cluster.placed_pods(WORKERS) as counts:
