@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.chart import of_kind, pod_specs, rendered, templates
+from support.chart import CRD, deployments, of_kind, pod_specs, rendered, templates, upgraded, variables
 
 WITH_DRAFTS = "draft.model=a/draft"
 PREFETCH = "models.prefetch.enabled=true,models.cache.persistentVolumeClaim.claimName=cache"
@@ -15,13 +15,16 @@ SOFT = "preferredDuringSchedulingIgnoredDuringExecution"
     ("settings", "scheme"),
     [((), "HTTP"), (["gateway.tls.secretName=tls"], "HTTPS"), (["gateway.args={--tls-cert=/own/tls.crt}"], "HTTPS")],
 )
-def test_a_gateway_is_ready_by_the_port_that_serves(settings, scheme):
-    objects = rendered(*settings)
+def test_probes_and_the_releases_own_callers_use_tls_if_the_gateways_do(settings, scheme):
+    objects = rendered(*settings, "gateway.tls.serverName=llm.example")
     probe = templates(objects)["gateway"]["spec"]["containers"][0]["readinessProbe"]
     assert probe["httpGet"] == {"path": "/health", "port": "http", "scheme": scheme}
     ports = [port for each in of_kind("Service", objects) for port in each["spec"]["ports"] if port["name"] != "redis"]
     protocols = {"HTTP": {"http", "kubernetes.io/h2c"}, "HTTPS": {"https", "tls"}}
     assert {port["appProtocol"] for port in ports} == protocols[scheme]
+    address = of_kind("SpeculativeAutoscaler", objects)[0]["spec"]["gatewayAddress"]
+    name = variables(templates(objects)["operator"]["spec"]).get("SPECPOOL_SERVER_NAME")
+    assert (address.startswith("grpcs://"), name) == ((True, "llm.example") if scheme == "HTTPS" else (False, None))
 
 
 def preferred(found, role, nodes):
@@ -132,3 +135,13 @@ def test_gpus_can_come_from_resource_claims():
 
 def test_argo_cd_gets_the_autoscaler_before_its_cluster_has_the_crd():
     assert of_kind("SpeculativeAutoscaler", rendered(flags=["--api-versions=apps/v1,apps/v1/Deployment"]))
+
+
+@pytest.mark.parametrize("has_crd", [False, True])
+def test_a_cluster_without_the_crd_gets_no_operator_and_fixed_replicas(has_crd):
+    crd = {"apiVersion": "apiextensions.k8s.io/v1", "kind": CRD}
+    crd["metadata"] = {"name": "speculativeautoscalers.specpool.io"}
+    account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}}
+    objects = upgraded([account, *[crd] * has_crd], "target.replicas=3", flags=["--api-versions=apps/v1/Deployment"])
+    assert bool(of_kind("SpeculativeAutoscaler", objects)) == ("operator" in templates(objects)) == has_crd
+    assert deployments(objects)["target"]["spec"].get("replicas") == (None if has_crd else 3)

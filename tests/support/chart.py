@@ -1,6 +1,7 @@
 """The chart, rendered without a cluster."""
 
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -11,6 +12,7 @@ from support.programs import HELM_3, conda, run
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm/specpool"
+CRD = "CustomResourceDefinition"
 
 
 def rendered(*settings, release="llm", values=None, flags=(), chart=CHART):
@@ -21,12 +23,12 @@ def rendered(*settings, release="llm", values=None, flags=(), chart=CHART):
     return [each for each in yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if each]
 
 
-def upgraded(live, *settings, **options):
+def upgraded(live, *settings, flags=(), **options):
     """As `rendered`, for an upgrade in which `lookup` finds the objects `live`. tests/cluster has a real API server."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Lookups) as server:
         server.live = live
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        flags = ["--is-upgrade", "--dry-run=server", "--kubeconfig=/dev/null"]
+        flags = [*flags, "--is-upgrade", "--dry-run=server", "--kubeconfig=/dev/null"]
         try:
             return rendered(
                 *settings, flags=[*flags, f"--kube-apiserver=http://127.0.0.1:{server.server_port}"], **options
@@ -37,13 +39,13 @@ def upgraded(live, *settings, **options):
 
 class _Lookups(BaseHTTPRequestHandler):
     def do_GET(self):
-        group, _, place = self.path.partition("?")[0].partition("/namespaces/ns/")
+        group, place = re.fullmatch(r"/apis?/(.*?v1)(?:/namespaces/ns)?/?([^?]*).*", self.path).groups()
         plural, _, name = place.partition("/")
         found = [each for each in self.server.live if f"{each['kind'].lower()}s" == plural]
         if not place:
-            kinds = ("Deployment", "Pod", "Secret")
-            listed = [{"name": f"{kind.lower()}s", "kind": kind, "namespaced": True} for kind in kinds]
-            body = {"kind": "APIResourceList", "groupVersion": group.split("/", 2)[2], "resources": listed}
+            kinds = ("Deployment", "StatefulSet", "Pod", "Secret", "ServiceAccount", CRD)
+            listed = [{"name": f"{kind.lower()}s", "kind": kind, "namespaced": kind != CRD} for kind in kinds]
+            body = {"kind": "APIResourceList", "groupVersion": group, "resources": listed}
         elif name:
             body = next((each for each in found if each["metadata"]["name"] == name), None)
         else:

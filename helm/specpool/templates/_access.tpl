@@ -38,7 +38,7 @@
 {{- if and $tls.secretName $tls.caKey }}
 - {name: SPECPOOL_CA_FILE, value: /etc/gateway-ca/ca.crt}
 {{- end }}
-{{- if and $tls.secretName $tls.serverName }}
+{{- if and (include "specpool.gatewayHasTls" .) $tls.serverName }}
 - {name: SPECPOOL_SERVER_NAME, value: {{ include "specpool.literal" $tls.serverName }}}
 {{- end }}
 {{- end -}}

@@ -37,7 +37,7 @@ annotations:
 {{- end -}}
 
 {{- define "specpool.gatewayAddress" -}}
-{{- if .Values.gateway.tls.secretName }}grpcs://{{ end -}}
+{{- if include "specpool.gatewayHasTls" . }}grpcs://{{ end -}}
 {{- printf "%s.%s.svc:%d" (include "specpool.fullname" .) .Release.Namespace (int .Values.gateway.service.grpcPort) -}}
 {{- end -}}
 
