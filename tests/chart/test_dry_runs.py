@@ -16,11 +16,12 @@ ROLES = ("draft", "gateway", "target")
 def hooks(objects):
     """By the role that each tries."""
     jobs = {each["metadata"]["labels"]["app.kubernetes.io/component"]: each for each in of_kind("Job", objects)}
-    return {role: jobs[f"dry-run-{role}"] for role in ROLES if f"dry-run-{role}" in jobs}
+    return {role: jobs[f"dry-run-{role}"] for role in (*ROLES, "redis") if f"dry-run-{role}" in jobs}
 
 
 def installed(**replicas):
-    live = deployments(rendered(DRAFT))
+    objects = rendered(DRAFT)
+    live = deployments(objects) | {"redis": of_kind("StatefulSet", objects)[0]}
     for role, each in live.items():
         each["spec"]["replicas"], each["metadata"]["uid"] = replicas.get(role, 1), f"uid-of-{role}"
     return list(live.values())
@@ -87,7 +88,9 @@ def test_no_sidecar_keeps_one_from_ending(mesh):
         ("autoscaler.budget=9,gateway.replicas=5", {}, ()),
         ("target.args={--lookup=off}", {}, ("target",)),
         ("target.model=a/other", {}, ROLES),
-        ("image.tag=next", {"draft": 0}, ("gateway", "target")),
+        ("image.tag=next", {"draft": 0}, ("gateway", "target", "redis")),
+        ("redis.maxMemory=1gb", {}, ("redis",)),
+        ("redis.external.host=far", {}, ROLES),
         ("image.tag=next,dryRun.enabled=false", {}, ()),
     ],
 )
@@ -96,7 +99,9 @@ def test_helm_tries_only_the_roles_whose_running_pods_would_be_replaced(setting,
     assert tuple(jobs) == tried
     for role, job in jobs.items():
         assert job["metadata"]["name"] == f"llm-specpool-dry-run-{role}"
-        assert [each["uid"] for each in job["metadata"]["ownerReferences"]] == [f"uid-of-{role}"]
+        (owner,) = job["metadata"]["ownerReferences"]
+        assert (owner["kind"], owner["uid"]) == ("StatefulSet" if role == "redis" else "Deployment", f"uid-of-{role}")
+        assert role == "redis" or ("--check-redis" in arguments([job], f"dry-run-{role}")) == ("external" in setting)
 
 
 def test_helm_tries_no_role_that_is_new():
@@ -106,7 +111,7 @@ def test_helm_tries_no_role_that_is_new():
 def test_without_a_cluster_each_other_pod_gets_another_name_that_fits_a_label():
     found = (hooks(rendered(DRAFT, f"image.tag={tag}", release="x" * 35)) for tag in "ab")
     names = {job["metadata"]["name"] for jobs in found for job in jobs.values()}
-    assert len(names) == 6
+    assert len(names) == 8
     assert max(map(len, names)) <= 63
 
 

@@ -13,7 +13,7 @@ TUNNELS = {"istio": 15008, "linkerd": 4143}
 PORTS = (HTTP, GRPC, STREAM, METRICS, REDIS, NCCL, *TUNNELS.values())
 SERVERS = ("gateway", "target", "draft", "operator", "redis")
 OUTSIDERS = ("client", "scraper", "stranger", "another release's gateway", "another namespace's gateway")
-DRY_RUNS = ("dry-run-gateway", "dry-run-target", "dry-run-draft")
+DRY_RUNS = ("dry-run-gateway", "dry-run-target", "dry-run-draft", "dry-run-redis")
 EVERYONE = (*SERVERS, "test", "secrets", *DRY_RUNS, *OUTSIDERS)
 WITH_DRAFTS = "draft.model=a/draft"
 NARROWED = (
@@ -91,7 +91,7 @@ def allows(policies, source, destination, port, protocol):
             ["autoscaler.enabled=false", "redis.external.host=elsewhere", *NARROWED],
             ["client"],
             ["scraper"],
-            {"draft", "dry-run-draft", "operator", "redis"},
+            {"draft", "dry-run-draft", "operator", "redis", "dry-run-redis"},
             id="only gateways and targets",
         ),
     ],

@@ -25,9 +25,9 @@ TLS, CLIENTS = "redis.tls.secretName=server", "redis.clientCertSecret=client"
 class Pods:
     """Redis's and a gateway's. Each Secret is a folder, and so is each pod's /etc."""
 
-    def __init__(self, folder, *settings):
+    def __init__(self, folder, *settings, args=("--bind", "127.0.0.1")):
         self.folder, self.port = folder, free_port()
-        self.specs = pod_specs(*settings, values={"redis": {"args": ["--bind", "127.0.0.1"]}})
+        self.specs = pod_specs(*settings, values={"redis": {"args": args}})
         self.container = self.specs["redis"]["containers"][0]
         path = f"{fetch_valkey().parent}:{os.environ['PATH']}"
         self._options = {"cwd": folder, "env": os.environ | {"PATH": path, "SPECPOOL_REDIS_PASSWORD": PASSWORD}}
@@ -54,6 +54,11 @@ class Pods:
                 yield self
             finally:
                 server.kill()
+
+    def dry_run(self):
+        command = self.specs["dry-run-redis"]["containers"][0]["command"]
+        words = [self._local("redis", word).replace("$(SPECPOOL_REDIS_PASSWORD)", PASSWORD) for word in command]
+        return subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **self._options)
 
     def passes(self, probe):
         command = [self._local("redis", word) for word in self.container[probe]["exec"]["command"]]
@@ -114,6 +119,20 @@ def test_a_renewed_certificate_is_served_without_a_restart(tmp_path):
         pods.issue("server")
         assert pods.passes("livenessProbe")
         assert is_current()
+
+
+@pytest.mark.parametrize(
+    ("settings", "args", "status", "says"),
+    [
+        ((), (), 0, "Ready to accept"),
+        ((TLS, CLIENTS), ("--io-threads", "2"), 0, "Ready to accept"),
+        ((), ("--io-thraeds", "2"), 1, "io-thraeds"),
+        ((TLS,), ("--tls-key-file", "absent"), 1, "private key"),
+    ],
+)
+def test_its_dry_run_ends_and_fails_if_the_server_would(settings, args, status, says, tmp_path):
+    result = Pods(tmp_path, *settings, args=("--port", str(free_port()), *args)).dry_run()
+    assert (result.returncode, says in result.stdout) == (status, True), result.stdout
 
 
 def test_an_outside_redis_is_shown_the_client_certificate():

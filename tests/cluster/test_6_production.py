@@ -68,6 +68,8 @@ def test_the_secrets_that_its_job_makes_have_the_common_labels(strict, cluster):
     [
         ("target.args={--max-modle-len=8}", "target", "unrecognized arguments: --max-modle-len"),
         ("target.model=/models/absent", "gateway", "is not a folder"),
+        ("redis.args={--io-thraeds,two}", "redis", "io-thraeds"),
+        ("redis.external.host=absent,redis.tls.secretName=", "gateway", "cannot use Redis"),
         ("target.envFrom[0].configMapRef.name=absent,dryRun.deadlineSeconds=5", "target", None),
     ],
 )

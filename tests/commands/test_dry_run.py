@@ -1,4 +1,4 @@
-"""`specpool dry-run`, on real models. No Redis runs at the address that it is given."""
+"""`specpool dry-run`, on real models. No Redis runs at its default address."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ import pytest
 
 from specpool.cli import dry_run as command
 from specpool.cli.parser import build_parser
-from specpool.errors import StartupError
+from specpool.errors import StartupError, UnavailableError
 from support.adapters import adapter
 from support.heads import FOLDER, target_of
 from support.hub import Hub
@@ -101,6 +101,13 @@ def test_what_would_start_is_passed_and_nothing_is_made(line, dry_run, places, c
 def test_what_would_fail_is_refused_by_its_cause(line, cause, dry_run):
     with pytest.raises(StartupError, match=cause):
         dry_run(line)
+
+
+def test_redis_is_tried_on_request(dry_run, redis_server, capsys):
+    dry_run(f"--check-redis gateway --model=<model> --redis-url={redis_server.url}")
+    assert "found nothing" in capsys.readouterr().out
+    with pytest.raises(UnavailableError, match="cannot use Redis"):
+        dry_run("--check-redis gateway --model=<model>")
 
 
 def test_a_misspelt_flag_is_named(dry_run, capsys):

@@ -1,6 +1,7 @@
 {{- /*
 An old worker goes before its successor starts, so a wrong edit would be an outage. These hooks run each role's new pod
-first, as `specpool dry-run`. Each is made from the Deployment's own template, less whatever would make it a member.
+first, as `specpool dry-run`. Each is made from the role's own template, less whatever would make it a member. The chart's
+Redis is tried too, since an upgrade leaves its pod alone, and a wrong edit would show only at the next eviction.
 */}}
 
 {{/* The Job's pod, from the role's "pod". */}}
@@ -37,12 +38,20 @@ first, as `specpool dry-run`. Each is made from the Deployment's own template, l
 {{- end -}}
 {{- end -}}
 
+{{- $container := omit $member "ports" "startupProbe" "readinessProbe" "livenessProbe" -}}
+{{- if eq .role "redis" -}}
+{{- /* No NetworkPolicy covers this one, so it listens only to itself. It leaves the running one's files alone. */ -}}
+{{- $script := printf "\"$@\" --bind 127.0.0.1 --dir /tmp & until %s; do kill -0 $! || exit 1; sleep 1; done; kill $!" (last $member.readinessProbe.exec.command) -}}
+{{- $_ := set $container "command" (concat (list "sh" "-c" $script "sh") $member.command) -}}
+{{- with .pod.spec.initContainers }}{{ $_ := set $spec "initContainers" . }}{{ end -}}
+{{- else -}}
 {{- $command := list "dry-run" -}}
+{{- if $values.redis.external.host }}{{ $command = append $command "--check-redis" }}{{ end -}}
 {{- /* Init containers may need the GPU or take an hour, so they are left out; but they may also write the files. */ -}}
 {{- if .pod.spec.initContainers }}{{ $command = append $command "--flags-only" }}{{ end -}}
 {{- if eq .role "draft" }}{{ $command = append $command (printf "--pool-model=%s" $values.target.model | replace "$" "$$") }}{{ end -}}
-{{- $container := omit $member "ports" "startupProbe" "readinessProbe" "livenessProbe" -}}
 {{- $_ := set $container "args" (concat $command $words) -}}
+{{- end -}}
 {{- $small := dict "requests" (dict "cpu" "100m" "memory" "512Mi") -}}
 {{- $_ := set $container "resources" (mergeOverwrite $small (($values.dryRun).resources | default dict)) -}}
 {{- $_ := set $spec "containers" (list $container) -}}
@@ -63,10 +72,12 @@ spec:
 {{- end -}}
 
 {{- $own := .Values.dryRun | default dict }}
-{{- range $role := append (include "specpool.workerRoles" . | splitList " ") "gateway" }}
+{{- $roles := append (include "specpool.workerRoles" . | splitList " ") "gateway" }}
+{{- if not .Values.redis.external.host }}{{ $roles = append $roles "redis" }}{{ end }}
+{{- range $role := $roles }}
 {{- $member := dict "root" $ "role" $role }}
-{{- $pod := include (eq $role "gateway" | ternary "specpool.gatewayPod" "specpool.workerPod") $member }}
-{{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace (include "specpool.name" $member) }}
+{{- $pod := include (printf "specpool.%sPod" (has $role (list "draft" "target") | ternary "worker" $role)) $member }}
+{{- $live := lookup "apps/v1" (eq $role "redis" | ternary "StatefulSet" "Deployment") $.Release.Namespace (include "specpool.name" $member) }}
 {{- $isChanged := ne (dig "metadata" "annotations" "specpool.io/pod-hash" "" $live) (include "specpool.podHash" $pod) }}
 {{- /* A role without pods has none to lose, unless it must wake. Argo CD and `helm template` can look nothing up, and try every role. */}}
 {{- $isAtRisk := or (not $.Release.IsUpgrade) (and $isChanged (or (dig "spec" "replicas" 0 $live) (include "specpool.operatorScalesToZero" $))) }}
@@ -85,8 +96,8 @@ kind: Job
 metadata:
   {{- include "specpool.metadata" $it | nindent 2 }}
   {{- with $live }}
-  # Helm does not uninstall hooks, so one that has failed goes with its Deployment.
-  ownerReferences: [{apiVersion: apps/v1, kind: Deployment, name: {{ quote .metadata.name }}, uid: {{ quote .metadata.uid }}}]
+  # Helm does not uninstall hooks, so one that has failed goes with what it tried.
+  ownerReferences: [{apiVersion: apps/v1, kind: {{ .kind }}, name: {{ quote .metadata.name }}, uid: {{ quote .metadata.uid }}}]
   {{- end }}
 spec:
   backoffLimit: 0

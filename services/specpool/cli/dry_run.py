@@ -1,4 +1,4 @@
-"""`specpool dry-run`: whether a member would start, as far as that shows without its device, its Redis or its weights.
+"""`specpool dry-run`: whether a member would start, as far as that shows without its device or its weights.
 
 The chart runs it before an upgrade. So it refuses only what the member would, and passes whatever it cannot tell.
 """
@@ -15,6 +15,7 @@ from specpool.cli.parser import build_parser
 from specpool.cli.pool_address import pool_address
 from specpool.cli.preflight import check_runnable, open_beside, require_torch
 from specpool.cli.worker_checks import check_head, check_worker_flags
+from specpool.cluster.address import check_redis
 from specpool.errors import InvalidRequestError, StartupError
 from specpool.gateway.admission import Admission
 from specpool.models.checkpoint import Checkpoint, fetch_weights, locate, open_checkpoint
@@ -35,7 +36,9 @@ def dry_run(args: Namespace) -> None:
     if args.flags_only:
         print(f"the {args.role}'s flags are in order; no file was read")
         return
-    pool_address(own)
+    address = pool_address(own)
+    if args.check_redis:
+        check_redis(address)
     if args.role == "gateway":
         _try_gateway(own)
     elif args.role == "target":

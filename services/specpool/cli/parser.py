@@ -200,6 +200,7 @@ def _metrics_flag(parser: ArgumentParser) -> None:
 def _dry_run(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--flags-only", action="store_true", help="read no file and no model")
+    add("--check-redis", action="store_true", help="also fail unless Redis answers")
     add("--pool-model", metavar="MODEL", help="for a draft: its targets' model, whose tokenizer it must have")
     add("role", choices=("gateway", "draft", "target"), help="the command to try")
     add("words", nargs=REMAINDER, metavar="FLAGS", help="that command's own")
