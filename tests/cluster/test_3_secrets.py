@@ -66,7 +66,7 @@ def test_rendering_and_applying_again_as_argo_cd_does_keeps_the_secrets(cluster)
 
     _, first = sync()
     manifests, second = sync("--set=image.pullPolicy=Never")
-    assert len(cluster.get("jobs", selector)["items"]) == 6  # of each sync: the Secrets', and two dry runs
+    assert len(cluster.get("jobs", selector)["items"]) == 8  # of each sync: the Secrets', and three dry runs
     assert first == second
     cluster.kubectl("delete", "--filename=-", input=manifests)
     cluster.kubectl("delete", "jobs", selector)
