@@ -2,7 +2,7 @@
 
 The peers' settings are the fastest that trials on other prompts found, on two cores each of Ice Lake, Zen 5 and
 Sapphire Rapids. Tune them again before racing on another kind of CPU. On Zen 5, zentorch made vLLM slower, and
-compiling was not tried.
+compiling was not tried. On Zen 4, compiling gained nothing.
 """
 
 import json
